@@ -1,0 +1,1 @@
+"""The change set, its listeners and leases. Imports only trio, trio-util and attrs."""

@@ -1,0 +1,74 @@
+"""Checks of what callers pass in. They run before anything changes."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+
+def check_key(key: object) -> str:
+    if not isinstance(key, str):
+        raise TypeError(f"a key must be a string, not {type(key).__name__}: {key!r}")
+    if not key:
+        raise ValueError("a key must not be empty")
+    return key
+
+
+def check_keys(keys: Iterable[str], argument: str = "keys") -> list[str]:
+    return [check_key(key) for key in _check_collection(keys, argument)]
+
+
+def check_prefixes(prefixes: Iterable[str]) -> list[str]:
+    checked = list(_check_collection(prefixes, "prefixes"))
+    for prefix in checked:
+        if not isinstance(prefix, str):
+            raise TypeError(f"a prefix must be a string, not {type(prefix).__name__}: {prefix!r}")
+    return checked
+
+
+def check_snapshot_ids(ids: Mapping[str, str | None], argument: str) -> dict[str, str | None]:
+    for key, snapshot_id in check_mapping(ids, argument).items():
+        check_key(key)
+        if not isinstance(snapshot_id, str | None):
+            raise TypeError(
+                f"{argument}[{key!r}] must be a snapshot id (a string) or None, not {snapshot_id!r}"
+            )
+    return dict(ids)
+
+
+def check_changes(updates: Mapping[str, Any], remove: Iterable[str]) -> list[str]:
+    """Check the two halves of a publish, and return the keys to remove, each once."""
+    if type(updates) is not dict:  # Saves an ABC check on every publish.
+        check_mapping(updates, "updates")
+    for key in updates:
+        if type(key) is not str or not key:
+            check_key(key)
+    if remove == ():
+        return []
+    removed = list(dict.fromkeys(check_keys(remove, "remove")))
+    for key in removed:
+        if key in updates:
+            raise ValueError(f"key {key!r} is both set and removed; a publish may do only one")
+    return removed
+
+
+def check_mapping(mapping: object, argument: str) -> Mapping[Any, Any]:
+    if not isinstance(mapping, Mapping):
+        raise TypeError(f"{argument} must be a mapping by key, not {type(mapping).__name__}")
+    return mapping
+
+
+def check_seconds(seconds: object, argument: str) -> float:
+    """Check a duration that must be positive and finite."""
+    if isinstance(seconds, bool) or not isinstance(seconds, int | float):
+        raise TypeError(f"{argument} must be a number of seconds, not {seconds!r}")
+    if not 0 < seconds < math.inf:
+        raise ValueError(f"{argument} must be a positive, finite number of seconds, not {seconds}")
+    return seconds
+
+
+def _check_collection(items: Iterable[str], argument: str) -> Iterable[str]:
+    if isinstance(items, str | bytes):
+        raise TypeError(f"{argument} must be a list of strings, not one string: use [{items!r}]")
+    if not isinstance(items, Iterable):
+        raise TypeError(f"{argument} must be a list of strings, not {type(items).__name__}")
+    return items

@@ -1,0 +1,57 @@
+"""The errors of sources."""
+
+from collections.abc import Iterable
+from typing import Self
+
+
+class LongPollError(Exception):
+    """The base of this library's own errors."""
+
+
+class ConflictError(LongPollError):
+    """A publish's ``expect`` did not hold, so nothing was applied.
+
+    Attributes:
+        keys: The keys whose snapshot ids were not the expected ones.
+    """
+
+    def __init__(self, keys: Iterable[str]) -> None:
+        self.keys = frozenset(keys)
+        named = ", ".join(map(repr, sorted(self.keys)[:5]))
+        more = f" and {len(self.keys) - 5} more" if len(self.keys) > 5 else ""
+        super().__init__(
+            f"nothing was published: {named}{more} did not have the expected snapshot id; "
+            "get the current state and try again"
+        )
+
+    def __reduce__(self) -> tuple[type[Self], tuple[frozenset[str]]]:
+        return type(self), (self.keys,)
+
+
+class LeaseLostError(LongPollError):
+    """The lease has ended or expired, and its keys are gone."""
+
+    @classmethod
+    def _of(cls, lease_id: str) -> Self:
+        return cls(f"lease {lease_id!r} has ended or expired; take a new one and publish again")
+
+
+class SourceUnavailableError(LongPollError):
+    """The source could not be reached, or could not do the work.
+
+    Attributes:
+        maybe_applied: If false, the call certainly changed nothing and may be repeated. If true,
+            its outcome is unknown: read the state before publishing again, or use ``expect``.
+    """
+
+    def __init__(self, message: str, maybe_applied: bool = False) -> None:
+        super().__init__(message)
+        self.maybe_applied = maybe_applied
+
+
+class AuthError(LongPollError):
+    """The credentials are missing or wrong, or do not allow this call."""
+
+
+class LimitError(LongPollError):
+    """The call goes past a limit, which the message names. Nothing was applied."""

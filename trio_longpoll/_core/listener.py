@@ -1,0 +1,267 @@
+"""The listener: a doorbell, and the marks of what it is due."""
+
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Self, final
+from weakref import WeakValueDictionary
+
+import trio
+
+from .arguments import check_keys, check_prefixes
+from .batch import Batch
+from .catch_up import CatchUp, full_state, prefixes_among
+from .hub import Hub
+from .snapshots import is_ahead
+from .topics import Mark, Name, Topic, names_of
+
+
+@final
+class Listener(trio.abc.ReceiveChannel[Batch]):
+    """A channel of batches, made by :meth:`Source.listen`.
+
+    Values are never queued: each batch is built when it is received, from all that is pending
+    then. Close a listener when done with it, best with ``async with``.
+    """
+
+    __slots__ = (
+        "_bell",
+        "_catch_up",
+        "_door",
+        "_ended",
+        "_hub",
+        "_marks",
+        "_rung_at",
+        "_started",
+        "_topics",
+        "_whole_resets",
+    )
+
+    def __init__(self, hub: Hub, *, whole_resets: bool = False) -> None:
+        self._hub = hub
+        self._topics: dict[Name, Topic] = {}
+        self._marks: dict[Topic, Mark] = {}
+        self._catch_up: CatchUp | None = CatchUp(insist=True)
+        self._started = False
+        # A remote caller needs the new ids of keys whose values a reset left alone.
+        self._whole_resets = whole_resets
+        self._bell, self._door = trio.open_memory_channel[None](1)
+        #: None unless the bell has rung and no receive has answered it yet.
+        self._rung_at: float | None = None
+        self._ended: Exception | None = None
+        hub.listeners[self] = None
+        if hub.failure is not None:
+            self._end(hub.failure)
+
+    def __repr__(self) -> str:
+        state = "closed" if self._ended else f"watching {len(self._topics)} keys and prefixes"
+        return f"<trio_longpoll.Listener, {state}>"
+
+    @trio.lowlevel.enable_ki_protection
+    async def receive(self) -> Batch:
+        """Wait until something is pending, and return all of it as one batch.
+
+        The first batch is the current state, and may be empty. Later ones are never empty,
+        unless ``reset``. A cancelled call loses nothing.
+
+        Raises:
+            trio.ClosedResourceError: The listener or its source is closed.
+            AuthError: The server refuses the client's token.
+            LimitError: The server or the client refuses to carry what this listener watches.
+        """
+        self._hub.guard.check_thread()
+        while True:
+            try:
+                await self._door.receive()
+            except trio.ClosedResourceError:
+                raise self._error() from None
+            if (batch := self._answer()) is not None:
+                return batch
+
+    @trio.lowlevel.enable_ki_protection
+    def receive_nowait(self) -> Batch:
+        """Like :meth:`receive`, but raise :exc:`trio.WouldBlock` if nothing is pending."""
+        self._check()
+        self._door.receive_nowait()
+        if (batch := self._answer()) is None:
+            raise trio.WouldBlock
+        return batch
+
+    @trio.lowlevel.enable_ki_protection
+    def add(self, *keys: str, prefixes: Iterable[str] = ()) -> None:
+        """Watch more keys and prefixes. The next batch brings their current values.
+
+        What is already watched is left as it is.
+        """
+        self._check()
+        self._add(dict.fromkeys(names_of(check_keys(keys), check_prefixes(prefixes))))
+
+    @trio.lowlevel.enable_ki_protection
+    def discard(self, *keys: str, prefixes: Iterable[str] = ()) -> None:
+        """Stop watching keys and prefixes, and drop their pending changes.
+
+        A key under a prefix that is still watched keeps coming.
+        """
+        self._check()
+        self._discard(names_of(check_keys(keys), check_prefixes(prefixes)))
+
+    @trio.lowlevel.enable_ki_protection
+    def close(self) -> None:
+        """Close the listener. Tasks that wait on it get :exc:`trio.ClosedResourceError`."""
+        self._hub.guard.check_thread()
+        self._end(trio.ClosedResourceError("this listener is closed"))
+
+    async def aclose(self) -> None:
+        """Like :meth:`close`, and a checkpoint."""
+        self.close()
+        await trio.lowlevel.checkpoint()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    # What is watched
+
+    def _add(
+        self,
+        cursors: Mapping[Name, str | None],
+        *,
+        holds_keys: bool = False,
+        after: str | None = None,
+        insist: bool = False,
+        refresh: bool = False,
+    ) -> None:
+        """Watch names from their cursors. See ``CatchUp`` for the options."""
+        if self._ended:
+            return
+        hub = self._hub
+        catch_up = self._catch_up = self._catch_up or CatchUp()
+        added = {name: cursor for name, cursor in cursors.items() if name not in self._topics}
+        catch_up.cursors.update(added)
+        catch_up.holds_keys |= holds_keys
+        catch_up.insist |= insist
+        catch_up.after = after or catch_up.after
+        refresh = refresh or any(
+            cursor is not None and hub.changes.locate(cursor) is None
+            for cursor in {*added.values(), after}
+        )
+        catch_up.ticket = max(catch_up.ticket, hub.demand.ticket(added, refresh=refresh))
+        for name in added:
+            self._topics[name] = hub.watch(self, name)
+        self._ring()
+
+    def _discard(self, names: Iterable[Name]) -> None:
+        for name in names:
+            if (topic := self._topics.pop(name, None)) is not None:
+                self._marks.pop(topic, None)
+                self._hub.unwatch(self, topic)
+                if self._catch_up is not None:
+                    self._catch_up.cursors.pop(name, None)
+                    self._ring()  # It may have been waiting for this name alone.
+
+    def _note_reset(self) -> None:
+        if self._started:
+            self._catch_up = self._catch_up or CatchUp()
+            self._catch_up.reset = True
+            self._ring()
+
+    def _end(self, error: Exception) -> None:
+        if self._ended is None:
+            self._ended = error
+            self._catch_up = None
+            self._discard(list(self._topics))
+            del self._hub.listeners[self]
+            self._hub.waiting.pop(self, None)
+            self._door.close()
+
+    def _check(self) -> None:
+        self._hub.guard.check_thread()
+        if self._ended:
+            raise self._error()
+
+    def _error(self) -> Exception:
+        assert self._ended is not None
+        return self._hub.raising(self._ended)
+
+    # What is due
+
+    def _ring(self) -> None:
+        if self._rung_at is None:
+            self._rung_at = self._hub.now()
+            self._bell.send_nowait(None)
+
+    def _cursor(self) -> str | None:
+        """The source's newest id, if the listener has nothing pending and so is current at it."""
+        return None if self._marks or self._catch_up else self._hub.changes.snapshot_id
+
+    def _answer(self) -> Batch | None:
+        """Answer the bell: take everything that is due, if it can be had."""
+        hub = self._hub
+        rung_at, self._rung_at = self._rung_at, None
+        if self._catch_up is not None:
+            batch = self._take_catch_up(self._catch_up)
+        elif self._marks:
+            batch = self._take_marks()
+        elif self._ended:
+            raise self._error()
+        else:
+            return None
+        if batch is not None:
+            assert rung_at is not None
+            hub.batches_sent += 1
+            hub.updates_sent += len(batch.changed) + len(batch.removed)
+            hub.delivery_seconds += hub.now() - rung_at
+        return batch
+
+    def _take_marks(self) -> Batch | None:
+        hub = self._hub
+        marks = tuple(self._marks.values())
+        self._marks.clear()
+        batch = hub.shared.get(marks)
+        if batch is None:
+            due: list[str] = []
+            for mark in marks:
+                due += mark.keys(hub.changes)
+            if not due:
+                return None
+            # Listeners of different topics can be due the same keys.
+            keys = tuple(due)
+            batch = hub.shared.get(keys) or hub.changes.batch(keys)
+            hub.shared[marks] = hub.shared[keys] = batch
+        return batch
+
+    def _take_catch_up(self, catch_up: CatchUp) -> Batch | None:
+        hub = self._hub
+        changes = hub.changes
+        if (
+            not changes.snapshot_id
+            or not hub.demand.is_ready(catch_up.cursors, catch_up.ticket)
+            or any(is_ahead(seen, changes.snapshot_id) for seen in catch_up.snapshot_ids())
+        ):
+            hub.waiting[self] = None
+            return None
+
+        keys = None if catch_up.reset and self._whole_resets else catch_up.outdated_keys(changes)
+        if keys is None:
+            keys = full_state(changes, self._topics, catch_up.cursors)
+            reset, complete = True, prefixes_among(self._topics)
+        else:
+            reset, complete = catch_up.reset, catch_up.whole_prefixes()
+            for topic, mark in self._marks.items():
+                if topic.name not in catch_up.cursors:
+                    keys += mark.keys(changes)
+        self._marks.clear()
+        self._catch_up = None
+        self._started = True
+        if not (keys or reset or catch_up.insist):
+            return None
+
+        if not keys:
+            return changes.batch((), reset, complete)
+        if hub.shared_weakly is None:
+            hub.shared_weakly = WeakValueDictionary()
+        content: Hashable = (tuple(keys), reset, complete)
+        batch = hub.shared_weakly.get(content)
+        if batch is None:
+            batch = hub.shared_weakly[content] = changes.batch(keys, reset, complete)
+        return batch

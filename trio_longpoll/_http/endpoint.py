@@ -1,0 +1,49 @@
+"""Base URLs."""
+
+from typing import Self
+from urllib.parse import quote, urlsplit
+
+import attrs
+
+
+@attrs.frozen
+class Endpoint:
+    """An ``http`` or ``https`` URL under which requests are made."""
+
+    tls: bool
+    host: str
+    port: int
+    #: Empty, or a path that starts with a slash and does not end with one.
+    prefix: str = ""
+
+    @classmethod
+    def parse(cls, url: str) -> Self:
+        if not isinstance(url, str):
+            raise TypeError(f"a URL must be a string, not {type(url).__name__}: {url!r}")
+        if "@" in url.partition("://")[2].partition("/")[0]:
+            raise ValueError("a URL must not hold credentials; pass them as arguments")
+        if not url.lower().startswith(("http://", "https://")):
+            hint = "" if "://" in url else f", as in 'http://{url}'"
+            raise ValueError(f"URL {url!r} needs the scheme http:// or https://{hint}")
+        try:
+            parts = urlsplit(url)
+            port = parts.port
+            host = (parts.hostname or "").encode("idna").decode()
+        except ValueError as error:
+            raise ValueError(f"URL {url!r} is malformed: {error}") from None
+        if not host or not host.isprintable() or " " in host:
+            raise ValueError(f"URL {url!r} names no valid host")
+        if parts.query or parts.fragment:
+            raise ValueError(f"URL {url!r} must not have a query or a fragment")
+        tls = parts.scheme == "https"
+        if port is None:
+            port = 443 if tls else 80
+        return cls(tls, host, port, quote(parts.path.rstrip("/"), safe="/%:@!$&'()*+,;="))
+
+    @property
+    def authority(self) -> str:
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        return host if self.port == (443 if self.tls else 80) else f"{host}:{self.port}"
+
+    def __str__(self) -> str:
+        return f"{'https' if self.tls else 'http'}://{self.authority}{self.prefix}"

@@ -1,0 +1,190 @@
+"""One request and its response, on the server's end of a connection.
+
+Every method that touches the connection raises ``trio.BrokenResourceError`` once the peer is gone.
+"""
+
+import math
+from urllib.parse import urlsplit
+
+import trio
+
+from .heads import MAX_HEAD_BYTES, Headers, date_line, find_header, header_lines, status_line
+from .links import Bytes, Link
+from .refusal import Refusal
+from .requests import Request, RequestParser
+
+#: The most that is sent under one ``send_timeout``, and that is copied to save a system call.
+SLICE = 65536
+
+
+class Exchange:
+    __slots__ = (
+        "_chunked",
+        "_continued",
+        "_link",
+        "_mute",
+        "_parser",
+        "_request",
+        "_send_timeout",
+        "_unsent",
+        "finished",
+        "headers",
+        "keep_alive",
+        "method",
+        "path",
+        "query",
+        "started",
+        "version",
+    )
+
+    def __init__(
+        self, link: Link, parser: RequestParser, request: Request, send_timeout: float
+    ) -> None:
+        self.method = request.method
+        self.version = request.version
+        #: Names are lower case.
+        self.headers: Headers = request.headers
+        #: Both as they were sent, percent signs and all.
+        self.path, _, self.query = request.target.partition(b"?")
+        if not self.path.startswith(b"/") and b"://" in self.path:
+            self._take_absolute_target()
+        #: Clear this before ``start`` to close the connection after the response.
+        self.keep_alive = request.keep_alive
+        self.started = False
+        self.finished = False
+        self._link = link
+        self._parser = parser
+        self._request = request
+        self._send_timeout = send_timeout
+        self._unsent: list[Bytes] = []
+        self._chunked = False
+        self._mute = False
+        self._continued = False
+
+    # The request
+
+    @property
+    def body_received(self) -> bool:
+        """Whether the next ``receive_chunk`` is the last with anything in it."""
+        return self._request.complete
+
+    async def receive_chunk(self) -> bytes:
+        """The next part of the body, or ``b""`` at its end. No checkpoint if it is here already."""
+        request = self._request
+        while not request.chunks and not request.complete:
+            if self._parser.refusal is not None:
+                raise self._parser.refusal
+            await self._send_continue()
+            if not (data := await self._link.receive_some()):
+                raise trio.BrokenResourceError("the peer closed in the middle of its request")
+            self._parser.feed(data)
+        data = b"".join(request.chunks)
+        request.chunks.clear()
+        return data
+
+    async def wait_gone(self, silence: float = math.inf) -> None:
+        """Return once the peer has closed. Not to be run beside ``receive_chunk``.
+
+        A peer that sends anything during a response that lasts until the close is taken to be
+        pinging, and from then on counts as gone after ``silence`` seconds without a ping.
+        """
+        pipelined = 0
+        with trio.CancelScope() as patience:
+            try:
+                while data := await self._link.receive_some():
+                    if self.started and not self.keep_alive and self._request.complete:
+                        patience.deadline = trio.current_time() + silence
+                        continue
+                    self._parser.feed(data)
+                    pipelined += len(data)
+                    if pipelined > MAX_HEAD_BYTES:
+                        await trio.sleep_forever()
+            except trio.BrokenResourceError:
+                pass
+
+    # The response
+
+    async def respond(self, status: int, headers: Headers, *parts: Bytes) -> None:
+        """Send a whole response. No checkpoint if it all goes at once."""
+        self.start(status, headers, length=sum(map(len, parts)))
+        self.write(*parts)
+        await self.finish()
+
+    def start(
+        self, status: int, headers: Headers, *, length: int | None = None, until_close: bool = False
+    ) -> None:
+        """Begin the response, with headers that say nothing of framing or the date.
+
+        A body of unknown length is chunked, unless it is to last ``until_close``.
+        """
+        head = status_line(status) + date_line() + header_lines(headers)
+        bodiless = status in (204, 304)
+        self._mute = bodiless or self.method == "HEAD"
+        if bodiless:
+            pass
+        elif length is not None:
+            head += b"content-length: %d\r\n" % length
+        elif until_close or self.version == "1.0":
+            self.keep_alive = False
+        elif not self._mute:
+            self._chunked = True
+            head += b"transfer-encoding: chunked\r\n"
+        self.keep_alive &= self._request.complete
+        self._unsent.append(head + (b"\r\n" if self.keep_alive else b"connection: close\r\n\r\n"))
+        self.started = True
+
+    def write(self, *parts: Bytes) -> None:
+        """Queue parts of the body, for ``flush`` or ``finish``."""
+        if self._mute:
+            return
+        if not self._chunked:
+            self._unsent += parts
+        elif length := sum(map(len, parts)):
+            self._unsent += (b"%x\r\n" % length, *parts, b"\r\n")
+
+    def send_nowait(self, data: bytes) -> bool:
+        """Write to a flushed ``until_close`` body. If this returns false, ``flush`` the rest."""
+        sent = self._link.send_nowait(data)
+        if sent < len(data):
+            self._unsent.append(memoryview(data)[sent:])
+            return False
+        return True
+
+    async def flush(self) -> None:
+        """Send what is queued. No checkpoint if it all goes at once.
+
+        A peer that takes nothing for ``send_timeout`` counts as gone.
+        """
+        parts, self._unsent = self._unsent, []
+        if len(parts) > 1 and sum(map(len, parts)) <= SLICE:
+            parts = [b"".join(parts)]
+        for part in parts:
+            for start in range(self._link.send_nowait(part), len(part), SLICE):
+                with trio.move_on_after(self._send_timeout) as patience:
+                    await self._link.send_all(memoryview(part)[start : start + SLICE])
+                if patience.cancelled_caught:
+                    raise trio.BrokenResourceError("the peer has stopped reading")
+
+    async def finish(self) -> None:
+        if self._chunked:
+            self._unsent.append(b"0\r\n\r\n")
+        await self.flush()
+        self.finished = True
+
+    async def refuse(self, refusal: Refusal) -> None:
+        await self.respond(refusal.status, refusal.headers, refusal.body)
+
+    async def _send_continue(self) -> None:
+        if not self._continued and not self.started and self.version == "1.1":
+            self._continued = True
+            if (find_header(self.headers, b"expect") or b"").lower() == b"100-continue":
+                await self._link.send_all(b"HTTP/1.1 100 Continue\r\n\r\n")
+
+    def _take_absolute_target(self) -> None:
+        """RFC 9112 §3.2.2: a target that is a whole URL overrides the Host header."""
+        try:
+            url = urlsplit(self.path)
+        except ValueError:
+            return
+        self.path = url.path or b"/"
+        self.headers = [(b"host", url.netloc), *(h for h in self.headers if h[0] != b"host")]

@@ -1,0 +1,63 @@
+"""Writing the heads of requests and responses."""
+
+import re
+import time
+from collections.abc import Iterable, Sequence
+from email.utils import formatdate
+from functools import lru_cache
+from http import HTTPStatus
+
+Headers = Sequence[tuple[bytes, bytes]]
+
+#: The longest head that either end reads.
+MAX_HEAD_BYTES = 65536
+
+STATUS_LINES = {
+    status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n".encode() for status in HTTPStatus
+}
+
+_is_token = re.compile(rb"[!#$%&'*+\-.^_`|~0-9A-Za-z]+").fullmatch
+_is_request_line = re.compile(r"[!#$%&'*+\-.^_`|~0-9A-Za-z]+ [!-~]+").fullmatch
+_find_control = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]").search
+
+
+def request_line(method: str, target: str) -> bytes:
+    line = f"{method} {target}"
+    if not _is_request_line(line):
+        raise ValueError(
+            f"cannot send {method!r} {target!r}: the method must be one word, and the target "
+            "ASCII without spaces (see urllib.parse.quote)"
+        )
+    return f"{line} HTTP/1.1\r\n".encode()
+
+
+def status_line(status: int) -> bytes:
+    return STATUS_LINES.get(status) or b"HTTP/1.1 %03d \r\n" % status
+
+
+def header_lines(headers: Iterable[tuple[bytes, bytes]]) -> bytes:
+    """Encode headers, refusing any that could pass for more than one."""
+    lines = []
+    for name, value in headers:
+        if not _is_token(name) or _find_control(value):
+            # The value stays out of the message: it may be a secret.
+            raise ValueError(f"header {name!r} has a line break or another forbidden character")
+        lines.append(b"%b: %b\r\n" % (name, value))
+    return b"".join(lines)
+
+
+def find_header(headers: Headers, name: bytes) -> bytes | None:
+    """The first value of a header. Names are lower case on both sides."""
+    for each, value in headers:
+        if each == name:
+            return value
+    return None
+
+
+def date_line() -> bytes:
+    return _date_line_at(int(time.time()))
+
+
+@lru_cache(maxsize=1)
+def _date_line_at(second: int) -> bytes:
+    return f"date: {formatdate(second, usegmt=True)}\r\n".encode()

@@ -1,0 +1,83 @@
+"""Where links come from. Tests put a network in memory in the place of this one."""
+
+import errno
+import socket
+from contextvars import ContextVar
+from typing import Protocol
+
+import trio
+
+from .links import Link, SocketLink
+
+
+class Acceptor(Protocol):
+    """A listening socket."""
+
+    @property
+    def address(self) -> tuple[str, int]: ...
+
+    async def accept(self) -> Link:
+        """Raises OSError for one failed attempt, and ClosedResourceError once closed."""
+
+    def close(self) -> None: ...
+
+
+class Network(Protocol):
+    async def connect(self, host: str, port: int) -> Link:
+        """Raises OSError."""
+
+    async def listen(self, host: str, port: int) -> Acceptor:
+        """Raises OSError."""
+
+
+class SocketAcceptor:
+    def __init__(self, listening: socket.socket) -> None:
+        self._socket = listening
+        listening.setblocking(False)
+        self.address: tuple[str, int] = listening.getsockname()[:2]
+
+    async def accept(self) -> Link:
+        await trio.lowlevel.checkpoint()
+        while self._socket.fileno() != -1:
+            try:
+                return SocketLink(self._socket.accept()[0])
+            except BlockingIOError:
+                await trio.lowlevel.wait_readable(self._socket)
+        raise trio.ClosedResourceError
+
+    def close(self) -> None:
+        if self._socket.fileno() != -1:
+            trio.lowlevel.notify_closing(self._socket)
+            self._socket.close()
+
+
+class SocketNetwork:
+    async def connect(self, host: str, port: int) -> Link:
+        try:
+            stream = await trio.open_tcp_stream(host, port)
+        except OSError as error:
+            # trio says only that all attempts failed; the reason is in the first of them.
+            attempts = error.__cause__
+            if isinstance(attempts, ExceptionGroup) and isinstance(attempts.exceptions[0], OSError):
+                raise attempts.exceptions[0] from None
+            raise
+        return SocketLink(socket.socket(fileno=stream.socket.detach()))
+
+    async def listen(self, host: str, port: int) -> Acceptor:
+        try:
+            found = await trio.socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+            family, _, _, _, address = min(found, key=lambda each: each[0] != socket.AF_INET)
+            both = host == "::" and socket.has_dualstack_ipv6()
+            return SocketAcceptor(
+                socket.create_server(address, family=family, backlog=65535, dualstack_ipv6=both)
+            )
+        except OSError as error:
+            in_use = error.errno == errno.EADDRINUSE
+            reason = "the port is in use; pick another, or 0 for any" if in_use else error.strerror
+            raise OSError(error.errno, f"cannot listen on {host} port {port}: {reason}") from None
+
+
+SOCKETS = SocketNetwork()
+
+#: Read once by each pool and server, when it is made.
+current_network: ContextVar[Network] = ContextVar("trio_longpoll.network", default=SOCKETS)

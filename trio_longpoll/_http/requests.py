@@ -1,0 +1,108 @@
+"""Turning a connection's bytes into requests. No I/O."""
+
+from collections import deque
+
+import attrs
+import httptools
+
+from .heads import MAX_HEAD_BYTES, find_header
+from .refusal import Refusal
+
+
+@attrs.define(weakref_slot=False)
+class Request:
+    method: str
+    target: bytes
+    version: str
+    #: Names are lower case.
+    headers: list[tuple[bytes, bytes]]
+    keep_alive: bool
+    #: The parts of the body that have come and are not yet taken.
+    chunks: list[bytes] = attrs.Factory(list)
+    complete: bool = False
+
+
+class RequestParser:
+    """Queues each request in ``ready`` as soon as its head is whole."""
+
+    def __init__(self) -> None:
+        self.ready: deque[Request] = deque()
+        #: Whether part of a head has come.
+        self.in_head = False
+        #: Set once the input is not HTTP. The requests before it can still be answered.
+        self.refusal: Refusal | None = None
+        self._parser = httptools.HttpRequestParser(self)
+        self._target = b""
+        self._headers: list[tuple[bytes, bytes]] = []
+        self._receiving: Request | None = None
+        self._unparsed = 0
+
+    def feed(self, data: bytes) -> None:
+        self._unparsed += len(data)
+        while data and self.refusal is None:
+            try:
+                self._parser.feed_data(data)
+                data = b""
+            except httptools.HttpParserUpgrade as upgrade:
+                data = self._decline_upgrade() + data[upgrade.args[0] :]
+            except httptools.HttpParserError as error:
+                self.refusal = Refusal(400, f"the request is not valid HTTP/1.1: {error}")
+        if self._unparsed > MAX_HEAD_BYTES and self.refusal is None:
+            self.refusal = Refusal(
+                431, f"the request's line and headers are past the limit of {MAX_HEAD_BYTES} bytes"
+            )
+
+    def _decline_upgrade(self) -> bytes:
+        """The same head without its offer, to be parsed anew.
+
+        Java's client offers h2c by default, and llhttp leaves the body of such a request unread.
+        """
+        method, version = self._parser.get_method(), self._parser.get_http_version()
+        if method == b"CONNECT":
+            self.refusal = Refusal(400, "this server is no proxy: CONNECT is not supported")
+        self._parser = httptools.HttpRequestParser(self)
+        lines = [b"%b %b HTTP/%b" % (method, self._target, version.encode())]
+        lines += [b"%b: %b" % header for header in self._headers if header[0] != b"upgrade"]
+        return b"\r\n".join([*lines, b"", b""])
+
+    # Called by the parser
+
+    def on_message_begin(self) -> None:
+        self.in_head = True
+        self._target = b""
+        self._headers = []
+
+    def on_url(self, part: bytes) -> None:
+        self._target += part
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if self.in_head:  # Else it is a trailer.
+            self._headers.append((name.lower(), value.rstrip(b" \t")))
+
+    def on_headers_complete(self) -> None:
+        parser = self._parser
+        if parser.should_upgrade() or self.refusal is not None:
+            return
+        self.in_head = False
+        self._unparsed = 0
+        version = parser.get_http_version()
+        coding = find_header(self._headers, b"transfer-encoding")
+        if version not in ("1.1", "1.0"):
+            self.refusal = Refusal(505, f"HTTP/{version} is not supported; use HTTP/1.1")
+        elif coding is not None and coding.lower() != b"chunked":
+            self.refusal = Refusal(501, "the only transfer coding supported is chunked")
+        else:
+            keep_alive = version == "1.1" and parser.should_keep_alive()
+            method = parser.get_method().decode()
+            self._receiving = Request(method, self._target, version, self._headers, keep_alive)
+            self.ready.append(self._receiving)
+
+    def on_body(self, data: bytes) -> None:
+        self._unparsed = 0
+        if self._receiving is not None:
+            self._receiving.chunks.append(data)
+
+    def on_message_complete(self) -> None:
+        if self._receiving is not None:
+            self._receiving.complete = True
+            self._receiving = None

@@ -1,0 +1,188 @@
+"""The server's end: accepting connections, and handing each request on them to a handler."""
+
+import logging
+import math
+import ssl
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+
+import attrs
+import trio
+
+from .._core.nursery import open_hidden_nursery
+from .endpoint import Endpoint
+from .exchange import Exchange
+from .links import Link, SocketLink, TLSLink
+from .network import Acceptor, current_network
+from .refusal import Refusal
+from .requests import Request, RequestParser
+
+logger = logging.getLogger("trio_longpoll.http")
+
+#: Answers one request. It may raise Refusal before it has started a response.
+Handler = Callable[[Exchange], Awaitable[None]]
+
+#: How long unread input is drained before a close, which would else reset the connection and
+#: could destroy the response on its way.
+LINGER_SECONDS = 2.0
+
+
+@attrs.frozen(kw_only=True)
+class Settings:
+    ssl_context: ssl.SSLContext | None = None
+    max_connections: float = math.inf
+    #: For the head of a request, from its first byte. Time limits on bodies are the handler's.
+    head_timeout: float = 30.0
+    #: Longer than the 60 s for which proxies commonly keep a connection, so that they close first.
+    idle_timeout: float = 75.0
+    send_timeout: float = 30.0
+    #: How long requests under way get to finish once the block is left.
+    grace: float = 1.0
+
+
+class HTTPServer:
+    def __init__(self, acceptor: Acceptor, handler: Handler, settings: Settings) -> None:
+        self.endpoint = Endpoint(settings.ssl_context is not None, *acceptor.address)
+        self.connections = 0
+        self._acceptor = acceptor
+        self._handler = handler
+        self._settings = settings
+        self._stopping = False
+        self._idle: set[trio.CancelScope] = set()
+        # Shielded, so that a cancelled block still gives its requests their grace.
+        self._scope = trio.CancelScope(shield=True)
+
+    def _stop(self) -> None:
+        self._stopping = True
+        self._acceptor.close()
+        for waiting in self._idle:
+            waiting.cancel()
+        self._scope.deadline = trio.current_time() + self._settings.grace
+
+    async def _run(self) -> None:
+        with self._scope:
+            async with trio.open_nursery() as nursery:
+                failing = False
+                while True:
+                    try:
+                        nursery.start_soon(self._serve, await self._acceptor.accept())
+                        failing = False
+                    except trio.ClosedResourceError:
+                        break
+                    except OSError as error:
+                        # Most often no file descriptor is left; connections that end free some.
+                        if not failing:
+                            logger.error("cannot accept connections for now: %s", error)
+                        failing = True
+                        await trio.sleep(0.1)
+
+    async def _serve(self, link: Link) -> None:
+        settings = self._settings
+        self.connections += 1
+        try:
+            if isinstance(link, SocketLink):
+                link.limit_unacknowledged_time(settings.send_timeout)
+            if settings.ssl_context is not None:
+                link = TLSLink(link, settings.ssl_context)
+            parser = RequestParser()
+            try:
+                if self.connections > settings.max_connections:
+                    raise Refusal(
+                        503,
+                        f"the server is at its limit of {settings.max_connections} connections "
+                        "(max_connections)",
+                        code="limit",
+                    )
+                while request := await self._next_request(link, parser, settings):
+                    exchange = Exchange(link, parser, request, settings.send_timeout)
+                    exchange.keep_alive &= not self._stopping
+                    try:
+                        await self._handler(exchange)
+                    except (trio.BrokenResourceError, trio.ClosedResourceError):
+                        raise
+                    except Exception as error:
+                        await _answer_failure(exchange, error)
+                    if not (exchange.finished and exchange.keep_alive):
+                        if exchange.finished and not (request.complete and link.is_quiet()):
+                            await _linger(link)
+                        break
+                    del exchange, request  # An idle connection holds on to nothing.
+            except Refusal as refusal:
+                with trio.move_on_after(LINGER_SECONDS):
+                    unread = Request("GET", b"/", "1.1", [], keep_alive=False)
+                    await Exchange(link, parser, unread, settings.send_timeout).refuse(refusal)
+                    await _linger(link)
+        except (trio.BrokenResourceError, trio.ClosedResourceError) as error:
+            logger.debug("a connection ended early: %r", error)
+        finally:
+            self.connections -= 1
+            link.close()
+
+    async def _next_request(
+        self, link: Link, parser: RequestParser, settings: Settings
+    ) -> Request | None:
+        if parser.ready:
+            await trio.lowlevel.checkpoint()  # Pipelined requests must not starve others.
+            return parser.ready.popleft()
+        if self._stopping:
+            return None
+        timeout = settings.head_timeout if parser.in_head else settings.idle_timeout
+        with trio.move_on_after(timeout) as waiting:
+            self._idle.add(waiting)
+            try:
+                while not parser.ready:
+                    if parser.refusal is not None:
+                        raise parser.refusal
+                    if not (data := await link.receive_some()):
+                        return None
+                    was_in_head = parser.in_head
+                    parser.feed(data)
+                    if parser.in_head and not was_in_head:
+                        waiting.deadline = trio.current_time() + settings.head_timeout
+                return parser.ready.popleft()
+            finally:
+                self._idle.remove(waiting)
+        if parser.in_head and not self._stopping:
+            raise Refusal(
+                408, f"the request took longer than {settings.head_timeout:g} s (request_timeout)"
+            )
+        return None
+
+
+async def _answer_failure(exchange: Exchange, error: Exception) -> None:
+    if not isinstance(error, Refusal):
+        logger.error("failed to answer %s %r", exchange.method, exchange.path, exc_info=error)
+        error = Refusal(500, "the server failed; its log has the cause", maybe_applied=True)
+    if not exchange.started:
+        await exchange.refuse(error)
+
+
+async def _linger(link: Link) -> None:
+    with trio.move_on_after(LINGER_SECONDS), suppress(trio.BrokenResourceError):
+        await link.send_eof()
+        while await link.receive_some():
+            pass
+
+
+@asynccontextmanager
+async def open_http_server(
+    handler: Handler, bind: str, port: int, settings: Settings
+) -> AsyncIterator[HTTPServer]:
+    """Serve until the block ends; then close idle connections and let the others finish.
+
+    Raises:
+        OSError: The address cannot be listened on.
+    """
+    if not isinstance(bind, str) or not bind:
+        raise ValueError(f"bind must be an address such as '127.0.0.1' or '0.0.0.0', not {bind!r}")
+    if isinstance(port, bool) or not isinstance(port, int) or not 0 <= port <= 65535:
+        raise ValueError(f"port must be a whole number from 0 to 65535, not {port!r}")
+    if not isinstance(settings.ssl_context, ssl.SSLContext | None):
+        raise TypeError(f"ssl_context must be an ssl.SSLContext, not {settings.ssl_context!r}")
+    server = HTTPServer(await current_network.get().listen(bind, port), handler, settings)
+    async with open_hidden_nursery() as nursery:
+        nursery.start_soon(server._run)
+        try:
+            yield server
+        finally:
+            server._stop()

@@ -1,0 +1,3 @@
+"""The router, its policies, and the records by which replicas make themselves known."""
+
+__all__: list[str] = []

@@ -1,0 +1,1 @@
+"""The messages of the protocol and their framing. No I/O."""

@@ -1,0 +1,1 @@
+"""Ways for a router to reach replicas: ``local``, ``http`` and ``grpc``."""

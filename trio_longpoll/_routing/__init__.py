@@ -1,3 +1,27 @@
 """The router, its policies, and the records by which replicas make themselves known."""
 
-__all__: list[str] = []
+from .errors import (
+    BackPressureError,
+    CallCancelledError,
+    NoReplicaError,
+    ReplicaBusyError,
+    ReplicaDiedError,
+    ReplicaUnavailableError,
+)
+from .replica import Replica
+from .transport import Connection, Reply, StreamingConnection, StreamingTransport, Transport
+
+__all__ = [
+    "BackPressureError",
+    "CallCancelledError",
+    "Connection",
+    "NoReplicaError",
+    "Replica",
+    "ReplicaBusyError",
+    "ReplicaDiedError",
+    "ReplicaUnavailableError",
+    "Reply",
+    "StreamingConnection",
+    "StreamingTransport",
+    "Transport",
+]

@@ -1,0 +1,111 @@
+"""A replica, and the record by which it is known."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any, final
+
+import attrs
+
+
+def check_text(text: object, argument: str) -> str:
+    if not isinstance(text, str):
+        raise TypeError(f"{argument} must be a string, not {text!r}")
+    if not text:
+        raise ValueError(f"{argument} must not be empty")
+    return text
+
+
+def check_count(count: object, argument: str, least: int) -> int:
+    if isinstance(count, bool) or not isinstance(count, int):
+        raise TypeError(f"{argument} must be a whole number, not {count!r}")
+    if count < least:
+        raise ValueError(f"{argument} must be at least {least}, not {count}")
+    return count
+
+
+def check_service(service: object) -> str:
+    name = check_text(service, "a service's name")
+    if "/" in name:
+        raise ValueError(f"a service's name must not hold a slash, which ends it in keys: {name!r}")
+    return name
+
+
+def _as_models(models: Iterable[str]) -> tuple[str, ...]:
+    if isinstance(models, str | bytes | Mapping) or not isinstance(models, Iterable):
+        raise TypeError(f"a replica's models must be a list of strings, not {models!r}")
+    return tuple(check_text(model, "each of a replica's models") for model in models)
+
+
+@final
+@attrs.frozen
+class Replica:
+    """One instance of a service: the key ``replicas/{service}/{id}`` and its value.
+
+    Attributes:
+        id: Its name, unique in the service.
+        address: Where the transport finds it.
+        max_ongoing_requests: Its capacity.
+        weight: Its share of the traffic, relative to the others.
+        node: The machine that it runs on, for :class:`Locality`.
+        zone: The zone that it runs in, for :class:`Locality`.
+        models: What it has loaded, for :class:`ModelAffinity`.
+        metadata: Any JSON, for filters and policies of your own.
+
+    Raises:
+        TypeError, ValueError: A field is of the wrong type, empty or out of range.
+    """
+
+    id: str
+    address: str
+    max_ongoing_requests: int = attrs.field(default=100, kw_only=True)
+    weight: float = attrs.field(default=1, kw_only=True)
+    node: str | None = attrs.field(default=None, kw_only=True)
+    zone: str | None = attrs.field(default=None, kw_only=True)
+    models: tuple[str, ...] = attrs.field(default=(), kw_only=True, converter=_as_models)
+    metadata: Any = attrs.field(factory=dict, kw_only=True, hash=False)
+
+    def __attrs_post_init__(self) -> None:
+        of = f"of replica {check_text(self.id, 'the id of a replica')!r}"
+        check_text(self.address, f"the address {of}")
+        check_count(self.max_ongoing_requests, f"max_ongoing_requests {of}", 1)
+        if isinstance(self.weight, bool) or not isinstance(self.weight, int | float):
+            raise TypeError(f"the weight {of} must be a number, not {self.weight!r}")
+        # Bounded, so that sums and ratios of weights stay finite.
+        if not math.ulp(1) < self.weight < 1e15:
+            raise ValueError(f"the weight {of} must be above 0 and below 1e15, not {self.weight}")
+        if self.node is not None:
+            check_text(self.node, f"the node {of}")
+        if self.zone is not None:
+            check_text(self.zone, f"the zone {of}")
+
+
+_OPTIONAL = [field.name for field in attrs.fields(Replica) if field.kw_only]
+
+
+def prefix_of(service: str) -> str:
+    return f"replicas/{service}/"
+
+
+def to_record(replica: Replica) -> dict[str, Any]:
+    record = {name: getattr(replica, name) for name in ("address", *_OPTIONAL)}
+    record["models"] = list(replica.models)
+    return {name: value for name, value in record.items() if value is not None}
+
+
+def from_record(replica_id: str, record: object) -> Replica:
+    """Read a key's value. Unknown fields are ignored, and a null is an absent field.
+
+    Raises:
+        TypeError, ValueError: The record is malformed.
+    """
+    if isinstance(record, Replica):  # Published as it is, in this process.
+        return attrs.evolve(record, id=replica_id)
+    if not isinstance(record, Mapping):
+        raise TypeError(f'it must be an object with an "address", not {type(record).__name__}')
+    if "address" not in record:
+        raise ValueError('it has no "address"')
+    fields = {name: record[name] for name in _OPTIONAL if record.get(name) is not None}
+    capacity = fields.get("max_ongoing_requests")
+    if isinstance(capacity, float) and capacity.is_integer():  # Some languages have only floats.
+        fields["max_ongoing_requests"] = int(capacity)
+    return Replica(replica_id, record["address"], **fields)

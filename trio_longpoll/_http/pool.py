@@ -4,6 +4,7 @@ A request is sent once. Whether a failed one may be repeated is the caller's dec
 ``ConnectionFailedError.sent`` informs.
 """
 
+import math
 import ssl
 from collections import deque
 from contextlib import suppress
@@ -13,10 +14,15 @@ from typing import Self
 import httptools
 import trio
 
+from .._core.errors import LongPollError
+from .._core.nursery import open_hidden_nursery
 from .endpoint import Endpoint
 from .heads import MAX_HEAD_BYTES, Headers, find_header, header_lines, request_line
 from .links import Link, TLSLink
 from .network import current_network
+
+#: A smaller body fits the socket's buffers, and is sent in one piece with its head.
+LARGE_BODY_BYTES = 65536
 
 
 class ConnectionFailedError(Exception):
@@ -27,8 +33,8 @@ class ConnectionFailedError(Exception):
         self.sent = sent
 
 
-class ResponseTooLargeError(Exception):
-    pass
+class ResponseTooLargeError(LongPollError):
+    """A response went past the limit on its size, and was dropped. The request has run."""
 
 
 class Pool:
@@ -147,15 +153,21 @@ class Connection:
         self._reusable = False
         self._in_use = False
 
-    async def exchange(self, head: bytes, body: bytes) -> Self:
-        """The second half of ``Pool.send``."""
+    async def exchange(self, head: bytes, body: bytes, limit: float = math.inf) -> Self:
+        """The second half of ``Pool.send``.
+
+        ``limit`` bounds what is held of a response that arrives while the body is being sent.
+        """
         self.status = 0
         self.headers = []
         self._head_only = head.startswith(b"HEAD ")
         self._complete = self._reusable = False
         self._in_use = True
         try:
-            sent_whole = await self._send(head, body)
+            if len(body) < LARGE_BODY_BYTES:
+                sent_whole = await self._send(head + body)
+            else:
+                sent_whole = await self._send_while_receiving(head, body, limit)
             while not self.status:
                 await self._receive()
         except BaseException:
@@ -182,7 +194,7 @@ class Connection:
         while part := await self.receive_some():
             size += len(part)
             if size > limit:
-                raise ResponseTooLargeError(f"{self._pool.endpoint} sent more than {limit} bytes")
+                raise self._too_large(limit)
             parts.append(part)
         return b"".join(parts)
 
@@ -202,14 +214,34 @@ class Connection:
     def __exit__(self, *exc_info: object) -> None:
         self.close()
 
-    async def _send(self, head: bytes, body: bytes) -> bool:
+    async def _send(self, *parts: bytes) -> bool:
         # A server that refuses a body may answer and close before it is all sent.
         with suppress(trio.BrokenResourceError):
-            for data in (head + body,) if len(body) < 65536 else (head, body):
+            for data in parts:
                 if (sent := self.link.send_nowait(data)) < len(data):
                     await self.link.send_all(memoryview(data)[sent:])
             return True
         return False
+
+    async def _send_while_receiving(self, head: bytes, body: bytes, limit: float) -> bool:
+        """A server that answers as it reads stops reading unless its answer is taken."""
+
+        async def receive() -> None:
+            held = 0
+            while not self._complete:
+                counted = len(self._chunks)
+                await self._receive()
+                held += sum(map(len, self._chunks[counted:]))
+                if held > limit:
+                    raise self._too_large(limit)
+            if not self._reusable:
+                nursery.cancel_scope.cancel()  # The server has no use for the rest.
+
+        sent_whole = False
+        async with open_hidden_nursery() as nursery:
+            nursery.start_soon(receive)
+            sent_whole = await self._send(head, body)
+        return sent_whole
 
     async def _receive(self) -> None:
         try:
@@ -241,6 +273,9 @@ class Connection:
 
     def _failure(self, what: str) -> ConnectionFailedError:
         return ConnectionFailedError(f"{self._pool.endpoint}: {what}")
+
+    def _too_large(self, limit: float) -> ResponseTooLargeError:
+        return ResponseTooLargeError(f"{self._pool.endpoint} sent more than {limit} bytes")
 
     # Called by the parser
 

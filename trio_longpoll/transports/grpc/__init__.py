@@ -1,0 +1,14 @@
+"""Replicas that speak gRPC: the router's transport, and the replica's own side."""
+
+from importlib.util import find_spec as _find_spec
+
+if _find_spec("grpc") is None:
+    raise ModuleNotFoundError(
+        "trio_longpoll.transports.grpc needs grpcio: pip install 'trio-longpoll[grpc]'", name="grpc"
+    )
+
+from ._interceptor import ReplicaInterceptor
+from ._messages import Request
+from ._transport import GRPCTransport
+
+__all__ = ["GRPCTransport", "ReplicaInterceptor", "Request"]

@@ -1,0 +1,121 @@
+"""The replica's end."""
+
+import functools
+import weakref
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, final
+
+import grpc
+
+from .._admission import Admission
+from .._reports import REPORT, TOKEN, State, write_report
+from ._messages import PROBE_METHOD
+
+#: By whether the request, and the response, is a stream.
+_KINDS: dict[tuple[bool, bool], tuple[str, Callable[..., Any]]] = {
+    (False, False): ("unary_unary", grpc.unary_unary_rpc_method_handler),
+    (False, True): ("unary_stream", grpc.unary_stream_rpc_method_handler),
+    (True, False): ("stream_unary", grpc.stream_unary_rpc_method_handler),
+    (True, True): ("stream_stream", grpc.stream_stream_rpc_method_handler),
+}
+
+
+@final
+class ReplicaInterceptor(Admission, grpc.ServerInterceptor):
+    """Makes a :func:`grpc.server` a replica.
+
+    It refuses calls past its capacity, reports its queue length in each call's trailing metadata,
+    and answers probes. A call counts from its arrival, while it waits for a worker too, until its
+    handler returns. Refusals and probes have a thread of their own, so they are answered when
+    every worker is taken. The standard health service is left alone.
+
+    Make it the first interceptor of one server, and leave ``maximum_concurrent_rpcs`` unset.
+
+    Args:
+        max_ongoing_requests: The capacity. Register the replica with the same.
+    """
+
+    def __init__(self, max_ongoing_requests: int = 100) -> None:
+        super().__init__(max_ongoing_requests)
+        # Its thread starts on first use, and ends when the interceptor is collected.
+        self._answering = ThreadPoolExecutor(1, "trio_longpoll gRPC refusals")
+
+    def intercept_service(
+        self, continuation: Callable[[Any], Any], handler_call_details: Any
+    ) -> Any:
+        """Called by grpcio, on its one serving thread, as each call arrives."""
+        method = handler_call_details.method
+        token = dict(handler_call_details.invocation_metadata or ()).get(TOKEN)
+        if method == PROBE_METHOD:
+            return self._answer("draining" if self._draining else "ok", token)
+        handler = continuation(handler_call_details)
+        if handler is None or method.startswith("/grpc.health.v1.Health/"):
+            return handler
+        kind, make_handler = _KINDS[handler.request_streaming, handler.response_streaming]
+        behavior = getattr(handler, kind)
+        slot = object()
+        if (state := self._admit(slot)) != "ok":
+            return self._answer(state, token)
+        counted = self._count(behavior, handler.response_streaming, slot, token)
+        return make_handler(counted, handler.request_deserializer, handler.response_serializer)
+
+    def _count(
+        self, behavior: Callable[..., Any], streams: bool, slot: object, token: str | None
+    ) -> Callable[..., Any]:
+        def finish(context: Any) -> None:
+            # Before grpcio sends the status, or the caller's next call could be refused.
+            self._slots.discard(slot)
+            if token is not None:
+                report = (REPORT, write_report(token, "ok", len(self._slots)))
+                others = [each for each in context.trailing_metadata() or () if each[0] != REPORT]
+                context.set_trailing_metadata((*others, report))
+
+        def reply(request: Any, context: Any) -> Any:
+            try:
+                return behavior(request, context)
+            finally:
+                finish(context)
+
+        def stream(request: Any, context: Any) -> Iterator[Any]:
+            try:
+                yield from behavior(request, context)
+            finally:
+                finish(context)
+
+        def push(request: Any, context: Any, send: Callable[[Any], None]) -> None:
+            def send_counted(response: Any) -> None:
+                if response is None:
+                    finish(context)
+                send(response)
+
+            # This kind of handler may return long before its call ends.
+            if context.add_callback(lambda: self._slots.discard(slot)):
+                dropped.detach()
+            behavior(request, context, send_counted)
+
+        counted: Callable[..., Any] = reply
+        if streams:
+            counted = push if getattr(behavior, "experimental_non_blocking", False) else stream
+        functools.update_wrapper(counted, behavior)  # grpcio reads attributes of handlers.
+        # A call that is cancelled or malformed before its handler starts is dropped unannounced.
+        dropped = weakref.finalize(counted, self._slots.discard, slot)
+        return counted
+
+    def _answer(self, state: State, token: str | None) -> Any:
+        """A handler that answers a probe, or refuses a call."""
+
+        def answer(requests: object, context: Any) -> bytes:
+            report = ((REPORT, write_report(token or "-", state, len(self._slots))),)
+            context.set_trailing_metadata(report)
+            if state != "ok":
+                # A proxy may add initial metadata, which a stream would take for acceptance.
+                context.send_initial_metadata(report)
+                busy = state == "busy"
+                code = grpc.StatusCode.RESOURCE_EXHAUSTED if busy else grpc.StatusCode.UNAVAILABLE
+                context.abort(code, self._explain(state))
+            return b""
+
+        answer.experimental_thread_pool = self._answering  # type: ignore[attr-defined]
+        # As a stream of requests, so that the thread waits for no message.
+        return grpc.stream_unary_rpc_method_handler(answer)

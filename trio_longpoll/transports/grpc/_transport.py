@@ -1,0 +1,101 @@
+"""The router's end."""
+
+import re
+from collections.abc import AsyncIterator, Iterable, Mapping
+from contextlib import asynccontextmanager
+from typing import Any, final
+
+import grpc
+import trio
+
+from ..._core.arguments import check_seconds
+from ..._routing.replica import Replica, check_count
+from ..._routing.transport import StreamingConnection
+from ._connection import GRPCConnection
+from ._messages import Request
+
+Options = Mapping[str, Any] | Iterable[tuple[str, Any]]
+
+_match_address = re.compile(r"(?:\[[0-9A-Fa-f:.]+\]|[\w.\-]+):([0-9]{1,5})").fullmatch
+
+
+@final
+class GRPCTransport:
+    """Reaches replicas over gRPC, on one grpcio channel each.
+
+    Addresses are ``host:port``. A call takes a :class:`Request` and returns the reply message. A
+    stream gives the messages of a server-streaming method, and its ``head`` is the initial
+    metadata. The caller's trio deadline is the gRPC deadline, and cancellation reaches the server.
+
+    The status ``UNAVAILABLE`` becomes :exc:`ReplicaUnavailableError`, unless the replica's
+    :class:`ReplicaInterceptor` shows that the handler chose it. Every other status is the
+    application's, and is raised as the :class:`grpc.RpcError` that it is.
+
+    Args:
+        credentials: For TLS, as from :func:`grpc.ssl_channel_credentials`.
+        connect_timeout: Seconds after which a replica that takes no connection is unavailable.
+        max_response_bytes: Past it, a message ends its call with ``RESOURCE_EXHAUSTED``.
+        options: grpcio's channel options. They override this transport's, which ignore proxy
+            variables and try to reconnect at least twice a second.
+    """
+
+    def __init__(
+        self,
+        *,
+        credentials: grpc.ChannelCredentials | None = None,
+        connect_timeout: float = 5,
+        max_response_bytes: int = 64 * 2**20,
+        options: Options = (),
+    ) -> None:
+        if not isinstance(credentials, grpc.ChannelCredentials | None):
+            raise TypeError(
+                "credentials must come from grpc.ssl_channel_credentials or its like, "
+                f"not be a {type(credentials).__name__}"
+            )
+        check_seconds(connect_timeout, "connect_timeout")
+        check_count(max_response_bytes, "max_response_bytes", 1)
+        largest = 2**31 - 1  # Options are C ints.
+        self._credentials = credentials
+        self._options = {
+            "grpc.enable_http_proxy": 0,
+            # By default, the wait before a reconnect grows to two minutes, and channels to one
+            # address share it.
+            "grpc.initial_reconnect_backoff_ms": 100,
+            "grpc.max_reconnect_backoff_ms": 400,
+            "grpc.dns_min_time_between_resolutions_ms": 1000,
+            "grpc.use_local_subchannel_pool": 1,
+            # Despite its name, this is the time that one attempt to connect is given.
+            "grpc.min_reconnect_backoff_ms": min(max(100, int(connect_timeout * 1000)), largest),
+            # A retry policy from DNS could run a request twice.
+            "grpc.service_config_disable_resolution": 1,
+            "grpc.max_receive_message_length": min(max_response_bytes, largest),
+            **dict(options),
+        }
+
+    @asynccontextmanager
+    async def connect(
+        self, replica: Replica, /
+    ) -> AsyncIterator[StreamingConnection[Request, Any, Any]]:
+        """Hold a channel to a replica, which connects when it is first used.
+
+        Raises:
+            ValueError: The replica's address is not ``host:port``.
+        """
+        match = _match_address(replica.address)
+        if not match or not 0 < int(match[1]) < 65536:
+            raise ValueError(
+                "a gRPC address must be host:port, such as '127.0.0.1:50051' or '[::1]:50051', "
+                f"not {replica.address!r}"
+            )
+        await trio.lowlevel.checkpoint()
+        target, options = f"dns:///{replica.address}", list(self._options.items())
+        if self._credentials is None:
+            channel = grpc.insecure_channel(target, options)
+        else:
+            channel = grpc.secure_channel(target, self._credentials, options)
+        connection = GRPCConnection(replica, channel)
+        try:
+            yield connection
+        finally:
+            with trio.CancelScope(shield=True):
+                await connection.aclose()

@@ -1,0 +1,15 @@
+"""Replicas that speak HTTP/1.1: the router's transport, and the replica's own side."""
+
+from ..._http.pool import ResponseTooLargeError
+from ._messages import Headers, Request, Response
+from ._middleware import ReplicaMiddleware
+from ._transport import HTTPTransport
+
+__all__ = [
+    "HTTPTransport",
+    "Headers",
+    "ReplicaMiddleware",
+    "Request",
+    "Response",
+    "ResponseTooLargeError",
+]

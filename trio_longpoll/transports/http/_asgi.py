@@ -1,0 +1,237 @@
+"""Serving an ASGI app's requests on our own HTTP server (ASGI 3, HTTP 2.4).
+
+Each request has two tasks. The app runs on a new one, which does the writing, so that its context
+variables and whatever it does after its response stay clear of the connection's next request. The
+connection's own task does the reading: the body first, and then the close by which a caller
+cancels.
+"""
+
+import logging
+from contextlib import suppress
+from typing import Any
+from urllib.parse import unquote
+
+import trio
+
+from ..._http.exchange import Exchange
+from ..._http.heads import find_header
+from ..._http.refusal import Refusal
+from ._names import App, Message, Scope, has_no_body
+
+logger = logging.getLogger("trio_longpoll.replica")
+
+#: Written by the server, whatever the app says.
+_SERVER_HEADERS = frozenset({b"connection", b"content-length", b"date", b"transfer-encoding"})
+
+
+class CallerGoneError(OSError):
+    """What ASGI has ``send`` raise on a closed connection."""
+
+
+class ASGIHandler:
+    def __init__(self, app: App, nursery: trio.Nursery, state: dict[str, Any], tls: bool) -> None:
+        #: The listening address, once there is one.
+        self.server: tuple[str, int] | None = None
+        self._app = app
+        self._nursery = nursery
+        self._state = state
+        self._scheme = "https" if tls else "http"
+
+    async def __call__(self, exchange: Exchange) -> None:
+        scope = {
+            "type": "http",
+            "asgi": {"version": "3.0", "spec_version": "2.4"},
+            "http_version": exchange.version,
+            "method": exchange.method,
+            "scheme": self._scheme,
+            "path": unquote(exchange.path.decode(errors="replace")),
+            "raw_path": exchange.path,
+            "query_string": exchange.query,
+            "root_path": "",
+            "headers": exchange.headers,
+            "client": None,
+            "server": self.server,
+            "state": self._state.copy(),
+        }
+        await Cycle(exchange, self._nursery).serve(self._app, scope)
+
+
+class Cycle:
+    """One request and its response."""
+
+    def __init__(self, exchange: Exchange, nursery: trio.Nursery) -> None:
+        self._exchange = exchange
+        self._nursery = nursery
+        self._app_scope = trio.CancelScope()
+        self._reading: trio.CancelScope | None = None
+        self._first: Message | None = None
+        self._rest: trio.MemoryReceiveChannel[Message] | None = None
+        self._status = 0
+        self._headers: list[tuple[bytes, bytes]] = []
+        #: What is left of a declared content-length.
+        self._unsent: int | None = None
+        self._head_flushed: trio.Event | None = None
+        self._finishing = False
+        self._gone = False
+        #: Set when the connection is no longer this request's.
+        self._over = trio.Event()
+
+    # On the connection's task
+
+    async def serve(self, app: App, scope: Scope) -> None:
+        exchange = self._exchange
+        # An awaited "100 Continue" goes out before the app can be writing.
+        if exchange.body_received or find_header(exchange.headers, b"expect"):
+            self._first = await self._next_part()
+        feed = None
+        if self._first is None or self._first["more_body"]:
+            feed, self._rest = trio.open_memory_channel[Message](4)
+        self._nursery.start_soon(self._run, app, scope, name="ASGI request")
+        try:
+            # Most answers are out within two turns, which saves watching the socket.
+            await trio.lowlevel.cancel_shielded_checkpoint()
+            if not self._over.is_set():
+                await trio.lowlevel.cancel_shielded_checkpoint()
+            if not self._over.is_set():
+                await self._read_until_over(feed)
+        finally:
+            if feed is not None:
+                feed.close()
+            if not self._over.is_set():
+                self._abandon()
+        if not exchange.started and not self._gone:
+            raise Refusal(500, "the replica's app failed; its log has the cause")
+
+    async def _next_part(self) -> Message:
+        body = await self._exchange.receive_chunk()
+        return {"type": "http.request", "body": body, "more_body": not self._exchange.body_received}
+
+    async def _read_until_over(self, feed: trio.MemorySendChannel[Message] | None) -> None:
+        with trio.CancelScope() as self._reading:
+            self._flush_head_soon()
+            if feed is not None:
+                with feed:
+                    while (part := await self._next_part())["more_body"]:
+                        await feed.send(part)
+                    await feed.send(part)
+            await self._exchange.wait_gone()
+            if self._finishing:  # The caller may have closed because it has it all.
+                await trio.sleep_forever()
+            self._abandon()
+
+    def _abandon(self) -> None:
+        self._gone = True
+        self._end()  # First, so that an app that waits in receive gets its http.disconnect.
+        self._app_scope.cancel()
+
+    def _end(self) -> None:
+        self._over.set()
+        if self._reading is not None:
+            self._reading.cancel()
+
+    # On the app's task
+
+    async def _run(self, app: App, scope: Scope) -> None:
+        exchange = self._exchange
+        try:
+            with self._app_scope:
+                await app(scope, self._receive, self._send)
+            if not self._over.is_set():
+                raise RuntimeError("the app returned before its response was complete")
+        except Exception as error:
+            level = logging.DEBUG if self._gone else logging.ERROR
+            logger.log(level, "%s %r failed", exchange.method, exchange.path, exc_info=error)
+        finally:
+            self._end()
+
+    async def _receive(self) -> Message:
+        if (first := self._first) is not None:
+            self._first = None
+            return first
+        if self._rest is not None and not self._over.is_set():
+            with suppress(trio.EndOfChannel):
+                return await self._rest.receive()
+        await self._over.wait()
+        return {"type": "http.disconnect"}
+
+    async def _send(self, message: Message) -> None:
+        kind = message["type"]
+        if self._over.is_set():
+            # A response with no body is whole at once; an app that streams on would never end.
+            if has_no_body(self._exchange.method, self._status) and message.get("body"):
+                self._gone |= message.get("more_body", False)
+            await trio.lowlevel.checkpoint()
+            if self._gone:
+                raise CallerGoneError("the caller has closed the connection")
+        elif kind == "http.response.start" and not self._status:
+            self._take_head(message)
+            if self._reading is not None:
+                self._flush_head_soon()
+        elif kind == "http.response.body" and self._status:
+            try:
+                await self._write(message.get("body", b""), message.get("more_body", False))
+            except (trio.BrokenResourceError, trio.ClosedResourceError) as error:
+                self._abandon()
+                raise CallerGoneError(f"the connection to the caller is lost: {error}") from error
+        else:
+            expected = "http.response.body" if self._status else "http.response.start"
+            raise RuntimeError(f"the app sent {kind!r} where ASGI expects {expected!r}")
+
+    def _take_head(self, message: Message) -> None:
+        status = message["status"]
+        if not isinstance(status, int) or not 200 <= status <= 999:
+            raise ValueError(f"a response's status must be from 200 to 999, not {status!r}")
+        for name, value in message.get("headers", ()):
+            if (lowered := name.lower()) not in _SERVER_HEADERS:
+                self._headers.append((name, value))
+            elif lowered == b"content-length":
+                self._unsent = int(value)
+            elif lowered == b"connection" and b"close" in value.lower():
+                self._exchange.keep_alive = False
+        self._status = status
+
+    async def _write(self, body: bytes, more: bool) -> None:
+        exchange = self._exchange
+        if not isinstance(body, bytes | bytearray | memoryview):
+            raise TypeError(f"a response's body must be bytes, not {type(body).__name__}")
+        if self._head_flushed is not None:
+            await self._head_flushed.wait()
+        length = self._unsent
+        if has_no_body(exchange.method, self._status):
+            length = len(body) if length is None and body and not more else length
+            more = False
+        elif length is not None:
+            if len(body) > length or (len(body) < length and not more):
+                raise RuntimeError("the response's body is not as long as its content-length")
+            self._unsent = length - len(body)
+            more = self._unsent > 0
+        elif not more:
+            length = len(body)
+        if not exchange.started:
+            exchange.start(self._status, self._headers, length=length)
+        exchange.write(body)
+        if more:
+            await exchange.flush()
+            await trio.lowlevel.checkpoint()  # A fast stream must not starve other requests.
+        else:
+            self._finishing = True
+            await exchange.finish()
+            self._end()
+
+    # On a task of its own
+
+    def _flush_head_soon(self) -> None:
+        """A head waits to go out with the body, but a stream's first chunk may be long coming."""
+        if self._status and self._unsent is None and not self._exchange.started:
+            self._nursery.start_soon(self._flush_head)
+
+    async def _flush_head(self) -> None:
+        exchange = self._exchange
+        if exchange.started or self._over.is_set() or has_no_body(exchange.method, self._status):
+            return
+        self._head_flushed = trio.Event()
+        # What fails here fails again when the app sends its body, and is reported there.
+        with suppress(trio.BrokenResourceError, trio.ClosedResourceError, TypeError, ValueError):
+            exchange.start(self._status, self._headers)
+            await exchange.flush()
+        self._head_flushed.set()

@@ -1,0 +1,124 @@
+"""The replica's end. It awaits only the ASGI callables, so it runs on trio and on asyncio."""
+
+import math
+from typing import final
+
+from ..._http.refusal import Refusal
+from .._admission import Admission
+from .._reports import State, write_report
+from ._names import (
+    PROBE_PATH,
+    REPORT_HEADER,
+    TOKEN_HEADER,
+    App,
+    Message,
+    Receive,
+    Scope,
+    Send,
+    has_no_body,
+)
+
+_BODY_MESSAGES = ("http.response.body", "http.response.pathsend", "http.response.zerocopysend")
+
+
+@final
+class ReplicaMiddleware(Admission):
+    """Makes an ASGI app a replica, on any ASGI server.
+
+    It refuses requests past its capacity with a 503 that routers take elsewhere, reports its queue
+    length with each response, and answers probes at ``/_replica/probe``. A request counts until
+    the last of its response is handed to the server. WebSockets and lifespan pass through.
+
+    Make it the outermost middleware, and give each worker process an address of its own: the
+    count is one process's.
+
+    Args:
+        app: An ASGI 3 application.
+        max_ongoing_requests: The capacity. Register the replica with the same.
+    """
+
+    def __init__(self, app: App, max_ongoing_requests: int = 100) -> None:
+        if not callable(app):
+            raise TypeError(f"app must be an ASGI application, not {app!r}")
+        super().__init__(max_ongoing_requests)
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self._app(scope, receive, send)
+            return
+
+        # The app never sees the token, so nothing that it calls can report in its name.
+        token = None
+        headers = []
+        for header in scope["headers"]:
+            if header[0] == TOKEN_HEADER:
+                token = header[1].decode("latin-1")
+            else:
+                headers.append(header)
+
+        if scope["path"].endswith(PROBE_PATH):
+            await self._answer("draining" if self._draining else "ok", token, receive, send)
+            return
+        slot = object()
+        if (state := self._admit(slot)) != "ok":
+            await self._answer(state, token, receive, send)
+            return
+
+        unsent: float = math.inf
+
+        async def send_reporting(message: Message) -> None:
+            nonlocal unsent
+            if message["type"] == "http.response.start":
+                given = [*message.get("headers", ())]
+                unsent = 0 if has_no_body(scope["method"], message["status"]) else _length(given)
+                given += self._own_headers(token, "ok", len(self._slots) - 1)
+                message = {**message, "headers": given}
+            elif message.get("more_body", False):
+                unsent -= len(message.get("body", b""))
+            elif message["type"] in _BODY_MESSAGES:
+                unsent = 0
+            # The slot is free before the caller can have the whole response, or its next request
+            # could be refused on account of this one.
+            if unsent <= 0:
+                self._slots.discard(slot)
+            await send(message)
+
+        try:
+            await self._app({**scope, "headers": headers}, receive, send_reporting)
+        finally:
+            self._slots.discard(slot)
+
+    def _own_headers(
+        self, token: str | None, state: State, queue_length: int
+    ) -> list[tuple[bytes, bytes]]:
+        if token is None:
+            return []
+        headers = [(REPORT_HEADER, write_report(token, state, queue_length).encode("latin-1"))]
+        if self._draining:
+            # An idle connection could carry a request just as the server exits.
+            headers.append((b"connection", b"close"))
+        return headers
+
+    async def _answer(self, state: State, token: str | None, receive: Receive, send: Send) -> None:
+        """Answer a probe, or refuse a request."""
+        # A server that closes on an unread body resets the connection, and the refusal is lost.
+        while (await receive()).get("more_body", False):
+            pass
+        if state == "ok":
+            status, headers = 200, [(b"content-type", b"application/json")]
+            body = b'{"queue_length": %d}\n' % len(self._slots)
+        else:
+            refusal = Refusal(503, self._explain(state), [(b"retry-after", b"1")], code=state)
+            status, headers, body = refusal.status, refusal.headers, refusal.body
+        headers += [(b"content-length", b"%d" % len(body)), (b"cache-control", b"no-store")]
+        headers += self._own_headers(token, state, len(self._slots))
+        await send({"type": "http.response.start", "status": status, "headers": headers})
+        await send({"type": "http.response.body", "body": body})
+
+
+def _length(headers: list[tuple[bytes, bytes]]) -> float:
+    for name, value in headers:
+        if name.lower() == b"content-length" and value.isdigit():
+            return int(value)
+    return math.inf

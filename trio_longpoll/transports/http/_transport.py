@@ -1,0 +1,199 @@
+"""The router's end."""
+
+import ssl
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing, suppress
+from typing import final
+
+import trio
+
+from ..._core.arguments import check_seconds
+from ..._http.endpoint import Endpoint
+from ..._http.pool import Connection, ConnectionFailedError, Pool, ResponseTooLargeError
+from ..._routing.errors import ReplicaUnavailableError
+from ..._routing.replica import Replica, check_count
+from ..._routing.transport import Reply, StreamingConnection
+from .._reports import new_token, raise_if_refused, read_report
+from ._messages import Headers, Request, Response
+from ._names import IDLE_SECONDS, PROBE_PATH, REPORT_HEADER, TOKEN_HEADER
+
+#: Left out of requests, so that one that came from elsewhere can be passed on as it is.
+_OWN_HEADERS = frozenset(
+    {
+        b"connection",
+        b"content-length",
+        b"expect",
+        b"keep-alive",
+        b"te",
+        b"transfer-encoding",
+        b"upgrade",
+        TOKEN_HEADER,
+    }
+)
+
+# OPTIONS, so that a server that knows nothing of probes does no work for one.
+_PROBE = Request("OPTIONS", PROBE_PATH)
+
+
+@final
+class HTTPTransport:
+    """Reaches replicas over HTTP/1.1, on keep-alive connections.
+
+    Addresses are ``http://`` or ``https://`` URLs, and may end in a path. A call takes a
+    :class:`Request` and returns a :class:`Response` of any status; 5xx counts as a failure of the
+    replica. A stream gives the body as ``bytes``, and its ``head`` is a response with no body.
+    Cancelling a call closes its connection, which is how the replica learns of it.
+
+    Args:
+        ssl_context: For ``https://`` addresses. The default trusts the system's authorities.
+        connect_timeout: Seconds after which a replica that takes no connection is unavailable.
+        idle_timeout: Seconds after which an idle connection is not used again. Keep it below the
+            replicas' own, so that no request crosses a replica's close on the wire.
+        max_response_bytes: Past it, a call raises :exc:`ResponseTooLargeError`. A stream may be of
+            any length.
+    """
+
+    def __init__(
+        self,
+        *,
+        ssl_context: ssl.SSLContext | None = None,
+        connect_timeout: float = 5,
+        idle_timeout: float = IDLE_SECONDS,
+        max_response_bytes: int = 64 * 2**20,
+    ) -> None:
+        if not isinstance(ssl_context, ssl.SSLContext | None):
+            raise TypeError(f"ssl_context must be an ssl.SSLContext, not {ssl_context!r}")
+        self._ssl_context = ssl_context
+        self._connect_timeout = check_seconds(connect_timeout, "connect_timeout")
+        self._idle_timeout = check_seconds(idle_timeout, "idle_timeout")
+        self._max_response_bytes = check_count(max_response_bytes, "max_response_bytes", 1)
+
+    @asynccontextmanager
+    async def connect(
+        self, replica: Replica, /
+    ) -> AsyncIterator[StreamingConnection[Request, Response, bytes]]:
+        """Hold a pool of connections to a replica, which are opened as calls need them.
+
+        Raises:
+            ValueError: The replica's address is not a URL.
+        """
+        pool = Pool(
+            Endpoint.parse(replica.address),
+            self._ssl_context,
+            connect_timeout=self._connect_timeout,
+            idle_timeout=self._idle_timeout,
+        )
+        await trio.lowlevel.checkpoint()
+        try:
+            yield HTTPConnection(replica.id, pool, self._max_response_bytes)
+        finally:
+            pool.close()
+
+
+class HTTPConnection:
+    def __init__(self, replica_id: str, pool: Pool, max_response_bytes: int) -> None:
+        self._replica_id = replica_id
+        self._pool = pool
+        self._limit = max_response_bytes
+        self._token = new_token()
+        self._token_header = (TOKEN_HEADER, self._token.encode())
+
+    async def call(self, request: Request, /) -> Reply[Response]:
+        try:
+            with await self._send(request) as answer:
+                headers, queue_length = self._take_report(answer)
+                response = Response(answer.status, headers, await answer.read(self._limit))
+        except ConnectionFailedError as error:
+            raise _unavailable(self._replica_id, error) from error
+        return Reply(response, queue_length, response.status >= 500)
+
+    async def probe(self) -> int | None:
+        try:
+            try:
+                answer = await self._send(_PROBE)
+            except ConnectionFailedError as error:
+                if not error.sent:
+                    raise
+                # The fault may be one old connection's, and a probe is safe to repeat.
+                self._pool.drop_idle()
+                answer = await self._send(_PROBE)
+        except ConnectionFailedError as error:
+            raise _unavailable(self._replica_id, error) from error
+        with answer:
+            _, queue_length = self._take_report(answer)
+            # The head has said it all. The body is read only to keep the connection.
+            with trio.move_on_after(0.1), suppress(ConnectionFailedError, ResponseTooLargeError):
+                await answer.read(65536)
+        return queue_length
+
+    @asynccontextmanager
+    async def stream(
+        self, request: Request, /
+    ) -> AsyncIterator[Reply[trio.abc.ReceiveChannel[bytes]]]:
+        try:
+            answer = await self._send(request)
+        except ConnectionFailedError as error:
+            raise _unavailable(self._replica_id, error) from error
+        with closing(Body(self._replica_id, answer)) as body:
+            headers, others = self._take_report(answer)
+            body.head = Response(answer.status, headers)
+            yield Reply(body, None if others is None else others + 1, answer.status >= 500)
+
+    async def _send(self, request: Request) -> Connection:
+        headers = [self._token_header]
+        if given := request.headers.raw:
+            headers += [header for header in given if header[0] not in _OWN_HEADERS]
+        head = self._pool.encode_head(request.method, request.target, headers, len(request.body))
+        connection = await self._pool.connect()
+        return await connection.exchange(head, request.body, self._limit)
+
+    def _take_report(self, answer: Connection) -> tuple[Headers, int | None]:
+        """The headers without any report, and the queue length. Raises a refusal."""
+        headers = []
+        queue_length = None
+        for header in answer.headers:
+            if header[0] != REPORT_HEADER:
+                headers.append(header)
+            elif report := read_report(header[1].decode("latin-1"), self._token):
+                state, queue_length = report
+                if answer.status == 503:
+                    if state == "draining":
+                        self._pool.drop_idle()  # The replica waits for that before it exits.
+                    raise_if_refused(state, queue_length)
+        return Headers._parsed(headers), queue_length
+
+
+class Body(trio.abc.ReceiveChannel[bytes]):
+    """A response's body, read from the socket only as it is asked for."""
+
+    head: Response
+
+    def __init__(self, replica_id: str, answer: Connection) -> None:
+        self._replica_id = replica_id
+        # None once closed: the connection may by then carry another request.
+        self._answer: Connection | None = answer
+
+    async def receive(self) -> bytes:
+        await trio.lowlevel.checkpoint()
+        if self._answer is None:
+            raise trio.ClosedResourceError("this stream is closed")
+        try:
+            chunk = await self._answer.receive_some()
+        except ConnectionFailedError as error:
+            raise _unavailable(self._replica_id, error) from error
+        if not chunk:
+            raise trio.EndOfChannel
+        return chunk
+
+    def close(self) -> None:
+        if self._answer is not None:
+            self._answer.close()
+            self._answer = None
+
+    async def aclose(self) -> None:
+        self.close()
+        await trio.lowlevel.checkpoint()
+
+
+def _unavailable(replica_id: str, error: ConnectionFailedError) -> ReplicaUnavailableError:
+    return ReplicaUnavailableError(f"replica {replica_id!r}: {error}", maybe_ran=error.sent)

@@ -10,7 +10,7 @@ def check_key(key: object) -> str:
         raise TypeError(f"a key must be a string, not {type(key).__name__}: {key!r}")
     if not key:
         raise ValueError("a key must not be empty")
-    return key
+    return _check_unicode(key)
 
 
 def check_keys(keys: Iterable[str], argument: str = "keys") -> list[str]:
@@ -22,6 +22,7 @@ def check_prefixes(prefixes: Iterable[str]) -> list[str]:
     for prefix in checked:
         if not isinstance(prefix, str):
             raise TypeError(f"a prefix must be a string, not {type(prefix).__name__}: {prefix!r}")
+        _check_unicode(prefix)
     return checked
 
 
@@ -40,7 +41,7 @@ def check_changes(updates: Mapping[str, Any], remove: Iterable[str]) -> list[str
     if type(updates) is not dict:  # Saves an ABC check on every publish.
         check_mapping(updates, "updates")
     for key in updates:
-        if type(key) is not str or not key:
+        if type(key) is not str or not key or not key.isascii():
             check_key(key)
     if remove == ():
         return []
@@ -64,6 +65,14 @@ def check_seconds(seconds: object, argument: str) -> float:
     if not 0 < seconds < math.inf:
         raise ValueError(f"{argument} must be a positive, finite number of seconds, not {seconds}")
     return seconds
+
+
+def _check_unicode(key: str) -> str:
+    try:
+        key.encode()
+    except UnicodeEncodeError:
+        raise ValueError(f"{key!r} is not valid Unicode: it has a lone surrogate") from None
+    return key
 
 
 def _check_collection(items: Iterable[str], argument: str) -> Iterable[str]:

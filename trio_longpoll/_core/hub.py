@@ -52,6 +52,7 @@ class Hub:
         #: Set once the feed has failed for good; listeners raise it.
         self.failure: Exception | None = None
         self.failure_raised = False
+        self.failed = trio.Event()
         self.now = trio.lowlevel.current_clock().current_time
 
         # Batches made since the last change, for the next listener that is due the same. Those
@@ -163,6 +164,7 @@ class Hub:
     def fail(self, error: Exception) -> None:
         """End every listener, present and future, with an error."""
         self.failure = error
+        self.failed.set()
         for listener in list(self.listeners):
             listener._end(error)
 

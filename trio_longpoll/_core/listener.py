@@ -29,20 +29,21 @@ class Listener(trio.abc.ReceiveChannel[Batch]):
         "_ended",
         "_hub",
         "_marks",
+        "_remote",
         "_rung_at",
         "_started",
         "_topics",
-        "_whole_resets",
     )
 
-    def __init__(self, hub: Hub, *, whole_resets: bool = False) -> None:
+    def __init__(self, hub: Hub, *, remote: bool = False) -> None:
         self._hub = hub
         self._topics: dict[Name, Topic] = {}
         self._marks: dict[Topic, Mark] = {}
         self._catch_up: CatchUp | None = CatchUp(insist=True)
         self._started = False
-        # A remote caller needs the new ids of keys whose values a reset left alone.
-        self._whole_resets = whole_resets
+        #: Whether it stands for a server's caller. Such a caller gets a reset whole, since it
+        #: needs the new ids of unchanged values too, and tracks its own writes by itself.
+        self._remote = remote
         self._bell, self._door = trio.open_memory_channel[None](1)
         #: None unless the bell has rung and no receive has answered it yet.
         self._rung_at: float | None = None
@@ -145,7 +146,8 @@ class Listener(trio.abc.ReceiveChannel[Batch]):
             cursor is not None and hub.changes.locate(cursor) is None
             for cursor in {*added.values(), after}
         )
-        catch_up.ticket = max(catch_up.ticket, hub.demand.ticket(added, refresh=refresh))
+        ticket = hub.demand.ticket(() if self._remote else added, refresh=refresh)
+        catch_up.ticket = max(catch_up.ticket, ticket)
         for name in added:
             self._topics[name] = hub.watch(self, name)
         self._ring()
@@ -241,7 +243,7 @@ class Listener(trio.abc.ReceiveChannel[Batch]):
             hub.waiting[self] = None
             return None
 
-        keys = None if catch_up.reset and self._whole_resets else catch_up.outdated_keys(changes)
+        keys = None if catch_up.reset and self._remote else catch_up.outdated_keys(changes)
         if keys is None:
             keys = full_state(changes, self._topics, catch_up.cursors)
             reset, complete = True, prefixes_among(self._topics)

@@ -212,10 +212,10 @@ class Source(ABC):
         holds_keys: bool = False,
         after: str | None = None,
         refresh: bool = False,
-        whole_resets: bool = False,
+        remote: bool = False,
     ) -> Listener:
         self._hub.guard.check()
-        listener = Listener(self._hub, whole_resets=whole_resets)
+        listener = Listener(self._hub, remote=remote)
         listener._add(cursors, holds_keys=holds_keys, after=after, refresh=refresh)
         return listener
 

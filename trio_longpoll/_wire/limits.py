@@ -23,7 +23,7 @@ def _positive(_: object, field: "attrs.Attribute[Any]", value: object) -> None:
 @final
 @attrs.frozen(kw_only=True)
 class Limits:
-    """Bounds for :func:`open_server`, :func:`asgi_app` and :func:`open_client`.
+    """Bounds for :func:`open_server` and :func:`asgi_app`.
 
     Going past one applies nothing, and gives an error that names it.
 
@@ -37,7 +37,6 @@ class Limits:
         max_leases: Live leases granted through one server.
         max_lease_ttl: The longest ttl of a lease, in seconds.
         request_timeout: Seconds that a caller gets to send a request's head, and again its body.
-        max_batch_bytes: The length of a batch that a client accepts.
     """
 
     max_key_bytes: int = attrs.field(default=4096, validator=_positive)
@@ -49,13 +48,6 @@ class Limits:
     max_leases: int = attrs.field(default=100_000, validator=_positive)
     max_lease_ttl: float = attrs.field(default=86_400.0, validator=_positive)
     request_timeout: float = attrs.field(default=30.0, validator=_positive)
-    max_batch_bytes: int = attrs.field(default=512 * MIB, validator=_positive)
-
-
-def check_limits(limits: Limits | None) -> Limits:
-    if not isinstance(limits, Limits | None):
-        raise TypeError(f"limits must be a trio_longpoll.Limits, not {limits!r}")
-    return limits or Limits()
 
 
 def past_limit(what: str, name: str, limits: Limits) -> LimitError:
@@ -67,12 +59,5 @@ def check_key_limits(keys: Collection[str], limits: Limits) -> None:
     if len(keys) > limits.max_keys:
         raise past_limit(f"the request names {len(keys)} keys", "max_keys", limits)
     for key in keys:
-        if (size := len(encode_key(key))) > limits.max_key_bytes:
+        if (size := len(key.encode())) > limits.max_key_bytes:
             raise past_limit(f"key {key[:60]!r}... has {size} bytes", "max_key_bytes", limits)
-
-
-def encode_key(key: str) -> bytes:
-    try:
-        return key.encode()
-    except UnicodeEncodeError:
-        raise ValueError(f"key {key!r} is not valid Unicode: it has a lone surrogate") from None

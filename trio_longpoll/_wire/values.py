@@ -14,7 +14,7 @@ import attrs
 import msgspec
 
 from .._core.errors import LimitError
-from .limits import DEEPEST, Limits, encode_key, past_limit
+from .limits import DEEPEST, Limits, past_limit
 
 T = TypeVar("T")
 
@@ -42,7 +42,6 @@ def encode_value(key: str, value: object, limits: Limits | None = None) -> bytes
         TypeError, ValueError: JSON cannot hold the value.
         LimitError: It is too large or too deep.
     """
-    encode_key(key)
     max_depth = DEEPEST if limits is None else limits.max_depth
     try:
         if type(value) not in _PLAIN:

@@ -1,0 +1,153 @@
+"""The same routes as an ASGI application."""
+
+import math
+from collections.abc import Awaitable, Callable, Iterable, MutableMapping
+from contextlib import suppress
+from typing import Any
+from urllib.parse import quote_from_bytes, unquote_to_bytes
+
+import trio
+
+from .._core.source import Source
+from .._http.exchange import SLICE
+from .._http.heads import Headers
+from .._http.links import Bytes
+from .._http.refusal import Refusal
+from .._wire.limits import Limits
+from .._wire.messages import SILENT_HEARTBEATS
+from .access import Access, is_loopback
+from .service import Service
+
+Message = MutableMapping[str, Any]
+Receive = Callable[[], Awaitable[Message]]
+Send = Callable[[Message], Awaitable[None]]
+
+
+def asgi_app(
+    source: Source,
+    *,
+    token: str | None = None,
+    read_token: str | None = None,
+    allow_anonymous: bool = False,
+    allow_origins: Iterable[str] = (),
+    limits: Limits | None = None,
+    heartbeat: float = 10.0,
+) -> Callable[[Message, Receive, Send], Awaitable[None]]:
+    """Return the routes of :func:`open_server` as an ASGI application, to serve or to mount.
+
+    It must run in the trio run that owns the source, as under hypercorn's trio worker. The
+    arguments are those of :func:`open_server`; with no token, and without ``allow_anonymous``,
+    callers from other machines are refused. Connection limits are the ASGI server's business.
+    """
+    access = Access(token, read_token, allow_anonymous, allow_origins)
+    service = Service(source, access, limits, heartbeat)
+    service.open()
+
+    async def app(scope: Message, receive: Receive, send: Send) -> None:
+        source._hub.guard.check_thread()
+        if scope["type"] == "lifespan":
+            await receive()
+            await send({"type": "lifespan.startup.complete"})
+            await receive()
+            await send({"type": "lifespan.shutdown.complete"})
+        elif scope["type"] == "websocket":
+            await send({"type": "websocket.close"})
+        elif scope["type"] != "http":
+            raise ValueError(f"ASGI scopes of type {scope['type']!r} are not supported")
+        else:
+            exchange = ASGIExchange(scope, receive, send, SILENT_HEARTBEATS * heartbeat)
+            peer = scope.get("client")
+            with suppress(trio.BrokenResourceError):
+                if access.loopback_only and peer and not is_loopback(peer[0]):
+                    refusal = Refusal(403, "with no token, only this machine may call")
+                    await exchange.respond(refusal.status, refusal.headers, refusal.body)
+                else:
+                    await service.handle(exchange)
+
+    return app
+
+
+class ASGIExchange:
+    def __init__(self, scope: Message, receive: Receive, send: Send, send_timeout: float) -> None:
+        self.method: str = scope["method"]
+        self.path = _path_below_mount(scope)
+        self.query: bytes = scope.get("query_string", b"")
+        self.headers: Headers = [(name.lower(), value) for name, value in scope["headers"]]
+        self.started = False
+        self._receive = receive
+        self._send = send
+        self._send_timeout = send_timeout
+        self._more_body = True
+        self._head: Message | None = None
+        self._unsent: list[Bytes] = []
+
+    async def receive_chunk(self) -> bytes:
+        while self._more_body:
+            message = await self._receive()
+            if message["type"] == "http.disconnect":
+                raise trio.BrokenResourceError("the peer closed in the middle of its request")
+            self._more_body = message.get("more_body", False)
+            if chunk := message.get("body"):
+                return bytes(chunk)
+        return b""
+
+    async def wait_gone(self, silence: float = math.inf) -> None:
+        while (await self._receive())["type"] != "http.disconnect":
+            pass
+
+    async def respond(self, status: int, headers: Headers, *parts: Bytes) -> None:
+        if status not in (204, 304):
+            headers = [*headers, (b"content-length", b"%d" % sum(map(len, parts)))]
+        self.start(status, headers)
+        self.write(*parts)
+        await self.finish()
+
+    def start(self, status: int, headers: Headers, *, until_close: bool = False) -> None:
+        self._head = {"type": "http.response.start", "status": status, "headers": list(headers)}
+        self.started = True
+
+    def write(self, *parts: Bytes) -> None:
+        if self.method != "HEAD":
+            self._unsent += parts
+
+    def send_nowait(self, data: bytes) -> bool:
+        self.write(data)
+        return False
+
+    async def flush(self) -> None:
+        head, self._head = self._head, None
+        parts, self._unsent = self._unsent, []
+        if head is not None:
+            await self._send_in_time(head)
+        if sum(map(len, parts)) <= SLICE:
+            parts = [b"".join(parts)]
+        for part in parts:
+            for start in range(0, len(part), SLICE):
+                body = bytes(part[start : start + SLICE])
+                await self._send_in_time(
+                    {"type": "http.response.body", "body": body, "more_body": True}
+                )
+
+    async def finish(self) -> None:
+        await self.flush()
+        await self._send_in_time({"type": "http.response.body", "body": b"", "more_body": False})
+
+    async def _send_in_time(self, message: Message) -> None:
+        # ASGI servers may raise an OSError once the peer has gone.
+        with trio.move_on_after(self._send_timeout), suppress(OSError):
+            await self._send(message)
+            return
+        raise trio.BrokenResourceError("the peer has gone, or has stopped reading")
+
+
+def _path_below_mount(scope: Message) -> bytes:
+    # raw_path keeps bytes that are not UTF-8, but middleware that rewrites path may leave it be.
+    path: bytes = scope["path"].encode(errors="replace")
+    raw = unquote_to_bytes(scope.get("raw_path") or b"")
+    if raw.decode(errors="replace") == scope["path"]:
+        path = raw
+    # Servers differ on whether the path includes root_path.
+    root = scope.get("root_path", "").encode().rstrip(b"/")
+    if (path + b"/").startswith(root + b"/"):
+        path = path[len(root) :]
+    return quote_from_bytes(path or b"/").encode()

@@ -1,0 +1,105 @@
+"""The built-in server."""
+
+import ssl
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager
+from typing import final
+
+import attrs
+
+from .._core.nursery import open_hidden_nursery
+from .._core.source import Source
+from .._http.server import HTTPServer, Settings, open_http_server
+from .._wire.limits import Limits
+from .._wire.messages import PING_OFFER, SILENT_HEARTBEATS
+from .access import Access, is_loopback
+from .service import Service
+
+
+@final
+class Server:
+    """A running server, made by :func:`open_server`."""
+
+    def __init__(self, http: HTTPServer) -> None:
+        self._http = http
+
+    def __repr__(self) -> str:
+        return f"<trio_longpoll.Server at {self.url}>"
+
+    @property
+    def url(self) -> str:
+        """What to pass to :func:`open_client`. For a bind to all addresses, it is loopback's."""
+        endpoint = self._http.endpoint
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(endpoint.host, endpoint.host)
+        return str(attrs.evolve(endpoint, host=host))
+
+    @property
+    def port(self) -> int:
+        """The port that it listens on."""
+        return self._http.endpoint.port
+
+
+@asynccontextmanager
+async def open_server(
+    source: Source,
+    *,
+    bind: str = "127.0.0.1",
+    port: int = 7411,
+    token: str | None = None,
+    read_token: str | None = None,
+    ssl_context: ssl.SSLContext | None = None,
+    allow_anonymous: bool = False,
+    allow_origins: Iterable[str] = (),
+    limits: Limits | None = None,
+    heartbeat: float = 10.0,
+) -> AsyncIterator[Server]:
+    """Serve a source over HTTP for the length of an ``async with`` block.
+
+    Serving a :class:`Client` makes a relay, and that client mirrors every key from then on.
+    Leaving the block tells waiting callers so, and gives requests under way a second to finish.
+
+    Args:
+        bind: The address to listen on. Any but loopback needs a token or ``allow_anonymous``.
+        port: 0 picks a free one; see :attr:`Server.url`.
+        token: Allows reading and writing.
+        read_token: Allows reading. With no ``token`` beside it, no caller can write.
+        ssl_context: Serve HTTPS. The context also decides about client certificates.
+        allow_anonymous: With no token, serve any address and any host name all the same.
+        allow_origins: The web origins whose pages may call (CORS), or ``"*"`` among them for all.
+        heartbeat: Seconds between signs of life on a stream. Both ends give up after three.
+
+    Raises:
+        OSError: The port is in use, or the address is not this machine's.
+        TypeError, ValueError: An argument is wrong, or JSON cannot hold a value of the source.
+    """
+    access = Access(token, read_token, allow_anonymous, allow_origins)
+    service = Service(source, access, limits, heartbeat, [PING_OFFER])
+    if access.loopback_only and isinstance(bind, str) and not is_loopback(bind):
+        raise ValueError(
+            f"binding {bind!r} with no token would let anyone on the network read and write; "
+            "pass a token, or allow_anonymous=True"
+        )
+    settings = Settings(
+        ssl_context=ssl_context,
+        max_connections=service.limits.max_connections,
+        head_timeout=service.limits.request_timeout,
+        send_timeout=SILENT_HEARTBEATS * heartbeat,
+    )
+    async with (
+        open_http_server(service.handle, bind, port, settings) as http,
+        open_hidden_nursery() as nursery,
+    ):
+        try:
+            service.open()
+            nursery.start_soon(_fail_with, source)
+            yield Server(http)
+        finally:
+            service.close()
+
+
+async def _fail_with(source: Source) -> None:
+    """A server whose source has failed for good must not go on as if nothing had happened."""
+    hub = source._hub
+    await hub.failed.wait()
+    assert hub.failure is not None
+    raise hub.raising(hub.failure)

@@ -1,0 +1,39 @@
+"""Finding the route of a call."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from typing import NamedTuple
+
+from .._http.refusal import Refusal
+from .access import PREFLIGHT, Right
+from .call import Call
+
+
+class Route(NamedTuple):
+    right: Right
+    answer: Callable[[Call], Awaitable[None]]
+
+
+#: By path, then by method. A path that ends with ``/*`` takes any tail.
+Routes = Mapping[bytes, Mapping[str, Route]]
+
+
+def find_route(routes: Routes, call: Call) -> Route:
+    path, method = call.exchange.path, call.exchange.method
+    stem = b"/".join(path.split(b"/", 3)[:3]) + b"/"
+    if path.startswith(stem) and (methods := routes.get(stem + b"*")):
+        call.take_tail(stem)
+    elif not (methods := routes.get(path)):
+        known = ", ".join(each.decode() for each in routes)
+        raise Refusal(404, f"there is no route {path[:200].decode('latin-1')!r}; there are {known}")
+
+    if route := methods.get("GET" if method == "HEAD" else method):
+        return route
+    allow = ", ".join([*methods, *(["HEAD"] if "GET" in methods else []), "OPTIONS"])
+    if method != "OPTIONS":
+        raise Refusal(405, f"this route takes {allow}, not {method}", [(b"allow", allow.encode())])
+
+    async def describe(call: Call) -> None:
+        headers = [(b"allow", allow.encode()), *PREFLIGHT, *call.response_headers]
+        await call.exchange.respond(204, headers)
+
+    return Route(Right.NONE, describe)

@@ -1,0 +1,99 @@
+"""Server-Sent Events: writing ours, and reading any."""
+
+import attrs
+
+from .._core.errors import LimitError
+
+EVENT_END = b"\n\n"
+SHUTDOWN = b"event: shutdown\ndata: {}\n\n"
+
+
+def event_start(snapshot_id: str) -> bytes:
+    """What precedes a batch's JSON. That is compact, so it has no line break to escape."""
+    return b"id: %b\ndata: " % snapshot_id.encode()
+
+
+def heartbeat(snapshot_id: str | None) -> bytes:
+    """With an id and no data, it moves a reader's ``Last-Event-ID`` without being an event."""
+    if snapshot_id is None:
+        return b": heartbeat\n\n"
+    return b": heartbeat\nid: %b\n\n" % snapshot_id.encode()
+
+
+@attrs.frozen
+class Event:
+    name: bytes
+    #: None for a block of fields without data, such as a heartbeat.
+    data: bytes | None
+    id: bytes | None
+
+
+class EventParser:
+    """Splits a stream into events. One that is cut short is never returned."""
+
+    def __init__(self, max_bytes: int) -> None:
+        #: The length so far of the event that is arriving.
+        self.pending = 0
+        self._max_bytes = max_bytes
+        self._line: list[bytes] = []
+        self._after_cr = False
+        self._first_line = True
+        self._name = b""
+        self._data: list[bytes] = []
+        self._id: bytes | None = None
+
+    def feed(self, data: bytes) -> list[Event]:
+        """Raises LimitError for an event longer than ``max_bytes``."""
+        if not data:
+            return []
+        if self._after_cr:
+            data = data.removeprefix(b"\n")
+        self._after_cr = data.endswith(b"\r")
+        if b"\r" in data:
+            data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+
+        events = []
+        *lines, rest = data.split(b"\n")
+        for line in lines:
+            self._count(line)
+            if self._line:
+                line = b"".join([*self._line, line])
+                self._line.clear()
+            if self._first_line:
+                self._first_line = False
+                line = line.removeprefix(b"\xef\xbb\xbf")
+            if line:
+                self._take_field(line)
+            else:
+                events.append(self._take_event())
+        if rest:
+            self._count(rest)
+            self._line.append(rest)
+        return events
+
+    def _count(self, part: bytes) -> None:
+        self.pending += len(part)
+        if self.pending > self._max_bytes:
+            raise batch_too_large(self._max_bytes)
+
+    def _take_field(self, line: bytes) -> None:
+        field, _, value = line.partition(b":")
+        value = value.removeprefix(b" ")
+        if field == b"data":
+            self._data.append(value)
+        elif field == b"id" and b"\0" not in value:
+            self._id = value
+        elif field == b"event":
+            self._name = value
+
+    def _take_event(self) -> Event:
+        data = b"\n".join(self._data) if self._data else None
+        event = Event(self._name or b"message", data, self._id)
+        self._name, self._data, self._id, self.pending = b"", [], None, 0
+        return event
+
+
+def batch_too_large(max_bytes: int) -> LimitError:
+    return LimitError(
+        f"the server sent a batch past the client's limit of {max_bytes} bytes (max_batch_bytes)"
+    )

@@ -1,0 +1,152 @@
+"""The bodies of requests and responses.
+
+Requests refuse unknown fields, since a misspelt one would else be ignored in silence. Responses
+allow them, so that later servers can add some.
+"""
+
+import logging
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, Self
+
+from msgspec import Meta, Struct
+
+from .._core.batch import Batch, Update
+from .._core.changes import History
+from .._core.errors import LimitError
+from .._core.snapshots import parse_id
+from .._core.topics import Name, names_of
+from .values import decode, encode, encode_value
+
+logger = logging.getLogger("trio_longpoll.wire")
+
+JSON = b"application/json"
+EVENT_STREAM = b"text/event-stream"
+HEARTBEAT_HEADER = b"longpoll-heartbeat"
+
+#: Sent by the built-in server, which takes blank lines on a stream's connection as signs of life.
+#: Proxies drop this header, and they would not pass the blank lines on.
+PING_OFFER = (b"keep-alive", b"ping")
+
+#: Either end gives the other up after this many heartbeats' time of silence.
+SILENT_HEARTBEATS = 3
+
+
+class Cursors(Struct, forbid_unknown_fields=True, omit_defaults=True):
+    keys: dict[str, str | None] = {}
+    prefixes: dict[str, str | None] = {}
+
+    @classmethod
+    def of(cls, cursors: Mapping[Name, str | None], **fields: Any) -> Self:
+        keys = {name.text: cursor for name, cursor in cursors.items() if not name.is_prefix}
+        prefixes = {name.text: cursor for name, cursor in cursors.items() if name.is_prefix}
+        return cls(keys, prefixes, **fields)
+
+    def by_name(self) -> dict[Name, str | None]:
+        cursors = [*self.keys.values(), *self.prefixes.values()]
+        return dict(zip(names_of(self.keys, self.prefixes), cursors, strict=True))
+
+
+class Names(Struct, forbid_unknown_fields=True, omit_defaults=True):
+    keys: list[str] = []
+    prefixes: list[str] = []
+
+    @classmethod
+    def of(cls, names: Iterable[Name]) -> Self:
+        split = cls()
+        for name in names:
+            (split.prefixes if name.is_prefix else split.keys).append(name.text)
+        return split
+
+
+class ListenRequest(Cursors):
+    wait: Annotated[float, Meta(ge=0)] = 30.0
+    after: str | None = None
+    feed: Annotated[str, Meta(pattern=r"\A[\w-]{16,64}\Z")] | None = None
+    history: bool = False
+
+
+class FeedChange(Struct, forbid_unknown_fields=True, omit_defaults=True):
+    round: Annotated[int, Meta(ge=1, lt=2**53)]
+    add: Cursors | None = None
+    discard: Names | None = None
+    after: str | None = None
+
+
+class PublishRequest(Struct, forbid_unknown_fields=True, omit_defaults=True):
+    set: dict[str, Any] | None = None
+    remove: list[str] | None = None
+    lease: str | None = None
+    expect: dict[str, str | None] | None = None
+
+
+class Published(Struct):
+    snapshot_id: str
+
+
+class LeaseRequest(Struct, forbid_unknown_fields=True):
+    ttl: float
+
+
+class Granted(Struct):
+    id: str
+    ttl: Annotated[float, Meta(gt=0)]
+
+
+class Problem(Struct):
+    detail: str = ""
+    code: str = ""
+    keys: list[str] = []
+    maybe_applied: bool = False
+
+
+class BatchMessage(Struct):
+    snapshot_id: str
+    changed: dict[str, Update] = {}
+    removed: frozenset[str] = frozenset()
+    reset: bool = False
+    complete: tuple[str, ...] = ()
+    round: int = 0
+    history: History | None = None
+
+    def __post_init__(self) -> None:
+        if not parse_id(self.snapshot_id)[0]:
+            raise ValueError(f"{self.snapshot_id[:60]!r} is no snapshot id")
+        if self.removed and not self.removed.isdisjoint(self.changed):
+            raise ValueError("a key is both changed and removed")
+
+    def batch(self) -> Batch:
+        return Batch(self.changed, self.removed, self.snapshot_id, self.reset, self.complete)
+
+
+def decode_batch(data: bytes) -> BatchMessage:
+    """Raises ValueError for anything but a batch."""
+    try:
+        return decode(data, BatchMessage)
+    except LimitError as error:
+        raise ValueError(str(error)) from None
+
+
+def encode_batch(batch: Batch) -> bytes:
+    message: dict[str, Any] = {
+        "snapshot_id": batch.snapshot_id,
+        "changed": batch.changed,
+        "removed": sorted(batch.removed),
+        "reset": batch.reset,
+        "complete": batch.complete,
+    }
+    try:
+        return encode(message)
+    except (TypeError, ValueError, RecursionError):
+        # A host shares its values, so one can be changed after its check. It must not hold up
+        # the other keys.
+        message["changed"] = {key: u for key, u in batch.changed.items() if _encodes(key, u)}
+        return encode(message)
+
+
+def _encodes(key: str, update: Update) -> bool:
+    try:
+        encode_value(key, update.value)
+    except (TypeError, ValueError, LimitError) as error:
+        logger.error("not sending a value that was changed after its publish: %s", error)
+        return False
+    return True

@@ -1,5 +1,7 @@
 """Push changing state to many listeners, and route requests to the replicas that it names."""
 
+from ._client.client import Client as Client
+from ._client.client import open_client as open_client
 from ._core.batch import Batch as Batch
 from ._core.batch import Update as Update
 from ._core.errors import AuthError as AuthError
@@ -19,5 +21,8 @@ from ._follow import open_value as open_value
 from ._follow import open_view as open_view
 from ._follow import run_callbacks as run_callbacks
 from ._routing import *  # noqa: F403
+from ._server.asgi import asgi_app as asgi_app
+from ._server.builtin import Server as Server
+from ._server.builtin import open_server as open_server
 from ._stores import *  # noqa: F403
 from ._wire.limits import Limits as Limits

@@ -1,5 +1,8 @@
 """The router, its policies, and the records by which replicas make themselves known."""
 
+from .affinity import ConsistentHash, Locality, ModelAffinity
+from .balancing import PeakEWMA, PowerOfTwoChoices, RandomChoice, RoundRobin
+from .chunks import Chunks
 from .errors import (
     BackPressureError,
     CallCancelledError,
@@ -8,20 +11,65 @@ from .errors import (
     ReplicaDiedError,
     ReplicaUnavailableError,
 )
+from .events import (
+    ReplicaAdded,
+    ReplicaEjected,
+    ReplicaRecovered,
+    ReplicaRemoved,
+    ReplicaUnavailable,
+    RouterEvent,
+)
+from .opening import open_router
+from .pending import PendingCall
+from .policy import Candidate, Policy, RoutingContext
+from .protection import Ejection, RetryBudget
+from .registration import Registration, register
 from .replica import Replica
+from .replica_set import ReplicaSet, ReplicaSetChange
+from .router import Router
+from .statistics import Histogram, ReplicaStatistics, RouterStatistics
 from .transport import Connection, Reply, StreamingConnection, StreamingTransport, Transport
 
 __all__ = [
     "BackPressureError",
     "CallCancelledError",
+    "Candidate",
+    "Chunks",
     "Connection",
+    "ConsistentHash",
+    "Ejection",
+    "Histogram",
+    "Locality",
+    "ModelAffinity",
     "NoReplicaError",
+    "PeakEWMA",
+    "PendingCall",
+    "Policy",
+    "PowerOfTwoChoices",
+    "RandomChoice",
+    "Registration",
     "Replica",
+    "ReplicaAdded",
     "ReplicaBusyError",
     "ReplicaDiedError",
+    "ReplicaEjected",
+    "ReplicaRecovered",
+    "ReplicaRemoved",
+    "ReplicaSet",
+    "ReplicaSetChange",
+    "ReplicaStatistics",
+    "ReplicaUnavailable",
     "ReplicaUnavailableError",
     "Reply",
+    "RetryBudget",
+    "RoundRobin",
+    "Router",
+    "RouterEvent",
+    "RouterStatistics",
+    "RoutingContext",
     "StreamingConnection",
     "StreamingTransport",
     "Transport",
+    "open_router",
+    "register",
 ]

@@ -6,6 +6,8 @@ from typing import Any, final
 
 import attrs
 
+from .._core.source import Source
+
 
 def check_text(text: object, argument: str) -> str:
     if not isinstance(text, str):
@@ -28,6 +30,12 @@ def check_service(service: object) -> str:
     if "/" in name:
         raise ValueError(f"a service's name must not hold a slash, which ends it in keys: {name!r}")
     return name
+
+
+def check_source(source: object) -> Source:
+    if not isinstance(source, Source):
+        raise TypeError(f"source must come from open_host, open_client or the like, not {source!r}")
+    return source
 
 
 def _as_models(models: Iterable[str]) -> tuple[str, ...]:
@@ -80,6 +88,12 @@ class Replica:
 
 
 _OPTIONAL = [field.name for field in attrs.fields(Replica) if field.kw_only]
+
+
+def check_replica(replica: object) -> Replica:
+    if not isinstance(replica, Replica):
+        raise TypeError(f"expected a Replica(id, address), not {replica!r}")
+    return replica
 
 
 def prefix_of(service: str) -> str:

@@ -1,0 +1,114 @@
+"""A call that goes on in the background."""
+
+from collections.abc import Awaitable, Callable
+from types import TracebackType
+from typing import Generic, Self, TypeVar, final
+
+import trio
+
+from .._core.guard import Guard
+from .errors import CallCancelledError
+from .owner import Owner, check_callback
+
+Response_co = TypeVar("Response_co", covariant=True)
+
+
+@final
+class PendingCall(Generic[Response_co]):
+    """A call made by :meth:`Router.submit`.
+
+    :meth:`cancel` and :meth:`add_done_callback` may be called from any thread.
+    """
+
+    _response: Response_co
+
+    def __init__(self, owner: Owner, guard: Guard, service: str, deadline: float) -> None:
+        self._owner = owner
+        self._guard = guard
+        self._service = service
+        self._scope = trio.CancelScope(deadline=deadline)
+        self._cancelled = False
+        self._done = trio.Event()
+        self._error: BaseException | None = None
+        self._traceback: TracebackType | None = None
+        self._callbacks: list[Callable[[Self], object]] = []
+
+    def __repr__(self) -> str:
+        return f"<trio_longpoll.PendingCall to {self._service!r}{', done' if self.done else ''}>"
+
+    @property
+    def done(self) -> bool:
+        """Whether the call has ended, in any way."""
+        return self._done.is_set()
+
+    async def result(self) -> Response_co:
+        """Wait for the response. Cancelling this wait does not cancel the call.
+
+        Raises:
+            CallCancelledError: The call was cancelled, or the router closed first.
+            trio.TooSlowError: Its deadline passed.
+            Exception: Whatever :meth:`Router.call` would have raised.
+        """
+        self._guard.check_thread()
+        await self._done.wait()
+        return self.result_nowait()
+
+    def result_nowait(self) -> Response_co:
+        """Like :meth:`result`, for callbacks. Raise :exc:`trio.WouldBlock` unless :attr:`done`."""
+        self._guard.check_thread()
+        if not self.done:
+            raise trio.WouldBlock
+        if self._error is not None:
+            raise self._error.with_traceback(self._traceback)
+        return self._response
+
+    def cancel(self) -> None:
+        """Cancel the call, unless it has ended."""
+        self._owner.hand_over(self._cancel)
+
+    def add_done_callback(self, callback: Callable[[Self], object]) -> None:
+        """Have ``callback(call)`` run once on :attr:`Router.owner`, after the call has ended.
+
+        It never runs within this method. If it raises, the router's block fails.
+
+        Raises:
+            TypeError: The callback is async.
+            trio.ClosedResourceError: The router has closed, and its owner is gone.
+        """
+        check_callback(callback, "a done callback")
+        if not self._owner.hand_over(self._add, callback):
+            raise self._guard.closed_error()
+
+    def _cancel(self) -> None:
+        if not self._scope.cancel_called:
+            self._cancelled = True
+            self._scope.cancel()
+
+    def _add(self, callback: Callable[[Self], object]) -> None:
+        if self.done:
+            self._owner.post(callback, self)
+        else:
+            self._callbacks.append(callback)
+
+    async def _run(self, call: Callable[[], Awaitable[Response_co]]) -> None:
+        what = f"the call to {self._service!r}"
+        try:
+            with self._scope:
+                self._response = await call()
+            if self._cancelled and self._scope.cancelled_caught:
+                self._error = CallCancelledError(f"{what} was cancelled")
+            elif self._scope.cancelled_caught:
+                self._error = trio.TooSlowError(f"{what} did not end by its deadline")
+        except BaseException as error:
+            closed = self._guard.closed and isinstance(error, trio.ClosedResourceError)
+            if isinstance(error, Exception) and not closed:
+                self._error, self._traceback = error, error.__traceback__
+            else:
+                self._error = CallCancelledError(f"{what} was cancelled: its router closed")
+                if not closed:
+                    raise
+        finally:
+            self._done.set()
+            for callback in self._callbacks:
+                self._owner.post(callback, self)
+            self._callbacks.clear()

@@ -1,0 +1,87 @@
+"""The settings by which a router protects its callers and its replicas."""
+
+import math
+from typing import final
+
+import attrs
+
+from .._core.arguments import check_seconds
+from .replica import check_count
+
+
+def check_number(number: object, argument: str, least: float, most: float = math.inf) -> float:
+    if isinstance(number, bool) or not isinstance(number, int | float):
+        raise TypeError(f"{argument} must be a number, not {number!r}")
+    if not least <= number <= most:
+        bounds = f"at least {least}" if most == math.inf else f"from {least} to {most}"
+        raise ValueError(f"{argument} must be {bounds}, not {number}")
+    return number
+
+
+@final
+@attrs.frozen(kw_only=True)
+class Ejection:
+    """When a router stops calling a replica that answers, but with failures.
+
+    Attributes:
+        failures: How many in a row eject it. The transport says what a failure is.
+        seconds: The length of its first ejection. Each further one is twice as long.
+        max_seconds: The longest ejection. This long without one, a replica starts afresh.
+        max_share: The largest share of the reachable replicas that may be ejected at once.
+    """
+
+    failures: int = 5
+    seconds: float = 10
+    max_seconds: float = 300
+    max_share: float = 0.5
+
+    def __attrs_post_init__(self) -> None:
+        check_count(self.failures, "failures", 1)
+        check_seconds(self.seconds, "seconds")
+        check_number(check_seconds(self.max_seconds, "max_seconds"), "max_seconds", self.seconds)
+        check_number(self.max_share, "max_share", 0, 0.5)
+
+
+@final
+@attrs.frozen(kw_only=True)
+class RetryBudget:
+    """How often a router may repeat calls whose replica was lost. Refusals do not count.
+
+    Attributes:
+        per_call: The most retries of one call. Finding a further replica unreachable, with the
+            request not started there, does not count towards this.
+        ratio: Retries allowed for each call of the last five to ten seconds.
+        reserve: Retries allowed in that time beyond those.
+    """
+
+    per_call: int = 3
+    ratio: float = 0.2
+    reserve: int = 100
+
+    def __attrs_post_init__(self) -> None:
+        check_count(self.per_call, "per_call", 0)
+        check_number(self.ratio, "ratio", 0, 1000)
+        check_count(self.reserve, "reserve", 0)
+
+
+class RetryAccount:
+    """What is left of a budget. It reads the router's totals, which saves a deposit per call."""
+
+    PERIOD = 5.0
+
+    def __init__(self, budget: RetryBudget) -> None:
+        self.budget = budget
+        self.period_ends = -math.inf
+        #: The totals of calls and retries when the last period began, and when this one did.
+        self._last = self._this = (0, 0)
+
+    def roll(self, now: float, calls: int, retries: int) -> None:
+        if now >= self.period_ends:
+            self._last = self._this if now < self.period_ends + self.PERIOD else (calls, retries)
+            self._this = (calls, retries)
+            self.period_ends = now + self.PERIOD
+
+    def allows(self, now: float, calls: int, retries: int) -> bool:
+        self.roll(now, calls, retries)
+        allowed = self.budget.reserve + self.budget.ratio * (calls - self._last[0])
+        return retries - self._last[1] + 1 <= allowed

@@ -1,0 +1,198 @@
+"""Keeping a replica's record in a source for as long as the replica lives.
+
+Each record carries a random mark, in a field that routers ignore. By it a registration tells its
+own record, left under an earlier lease or by a publish of unknown outcome, from that of a successor
+with the same id. The first write replaces whatever is there. Every later one is conditional on the
+key being absent, ours, or that of the predecessor whom the first write replaced.
+"""
+
+import logging
+import secrets
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager, suppress
+from typing import Any, NoReturn, final
+
+import attrs
+import trio
+
+from .._core.arguments import check_seconds
+from .._core.backoff import Backoff
+from .._core.batch import Update
+from .._core.errors import ConflictError, LeaseLostError, SourceUnavailableError
+from .._core.guard import Guard
+from .._core.lease import Lease
+from .._core.nursery import open_hidden_nursery
+from .._core.source import Source
+from .replica import Replica, check_replica, check_service, check_source, prefix_of, to_record
+
+logger = logging.getLogger("trio_longpoll.register")
+
+MARK = "registration"
+
+
+@final
+class Registration:
+    """A replica's place in a service, made by :func:`register`."""
+
+    _lease: Lease
+
+    def __init__(self, source: Source, service: str, replica: Replica, ttl: float) -> None:
+        self._source = source
+        self._key = prefix_of(service) + replica.id
+        self._replica = replica
+        self._ttl = ttl
+        self._guard = Guard("registration")
+        self._mark = secrets.token_hex(8)
+        self._replaceable = [self._mark]
+        #: The lease under which the present ``_replica`` is known to have been written.
+        self._written: Lease | None = None
+        self._superseded = False
+        self._writing = trio.Lock()
+        self._in_doubt = trio.Event()
+
+    def __repr__(self) -> str:
+        return f"<trio_longpoll.Registration of {self._key!r}>"
+
+    @property
+    def replica(self) -> Replica:
+        """The replica, with every update so far."""
+        return self._replica
+
+    async def update(self, **fields: Any) -> None:
+        """Change fields of the replica, such as ``models`` or ``max_ongoing_requests``.
+
+        It returns once the change is published. If the source is unavailable it returns too, and
+        the change is published when the source is back. A cancelled call applies wholly or not at
+        all; :attr:`replica` tells which.
+
+        Raises:
+            TypeError, ValueError: A field is unknown, is the ``id``, or has a bad value.
+            LimitError: The record is too large for the source.
+        """
+        self._guard.check()
+        if "id" in fields:
+            raise ValueError(f"the id in {self._key!r} cannot change; register another replica")
+        async with self._writing:
+            self._guard.check()
+            before = self._replica
+            self._replica = attrs.evolve(before, **fields)
+            self._written = None
+            try:
+                if not await self._try_restore():
+                    logger.warning("the update of %r waits for the source", self._key)
+            except Exception:
+                self._replica = before
+                raise
+            finally:
+                self._in_doubt.set()
+
+    async def _keep(self, task_status: trio.TaskStatus[None]) -> NoReturn:
+        """Take one lease after another. Errors before the first write are the caller's."""
+        backoff = Backoff(self._ttl / 100, self._ttl / 5)
+        entered = False
+        while True:
+            try:
+                with trio.move_on_after(self._ttl) as granting:
+                    async with self._source.lease(self._ttl) as self._lease:
+                        if not entered:
+                            await self._claim()
+                            entered = True
+                            task_status.started()
+                        granting.deadline = float("inf")
+                        backoff.reset()
+                        async with open_hidden_nursery() as nursery:
+                            nursery.start_soon(self._watch)
+                            nursery.start_soon(self._mend)
+                            await self._lease.wait_lost()
+            except (SourceUnavailableError, LeaseLostError) as error:
+                if not entered:
+                    raise
+                logger.debug("cannot register %r again yet: %s", self._key, error)
+            if not entered:
+                raise SourceUnavailableError(
+                    f"{self._key!r} is not registered: no answer in {self._ttl} s", True
+                )
+            await trio.sleep(backoff.next_delay())
+
+    async def _claim(self) -> None:
+        if (predecessor := _mark_of(await self._read())) is not None:
+            self._replaceable.append(predecessor)
+        await self._write(None)
+
+    async def _watch(self) -> None:
+        with self._source.listen(self._key) as listener:
+            async for _ in listener:
+                self._in_doubt.set()
+
+    async def _mend(self) -> NoReturn:
+        backoff = Backoff(self._ttl / 100, self._ttl / 5)
+        while True:
+            async with self._writing:
+                self._in_doubt = trio.Event()
+                restored = await self._try_restore()
+            if restored:
+                backoff.reset()
+                await self._in_doubt.wait()
+            else:
+                await trio.sleep(backoff.next_delay())
+
+    async def _try_restore(self) -> bool:
+        """Make the key hold our record, unless it holds a successor's. False: try again later."""
+        with (
+            trio.move_on_after(self._ttl),
+            suppress(SourceUnavailableError, ConflictError, LeaseLostError),
+        ):
+            found = await self._read()
+            mark = _mark_of(found)
+            superseded = found is not None and mark not in self._replaceable
+            if superseded and not self._superseded:
+                logger.warning("%r was written by a successor, and is left to it", self._key)
+            self._superseded = superseded
+            if not superseded and (mark != self._mark or self._written is not self._lease):
+                await self._write({self._key: None if found is None else found.snapshot_id})
+            return True
+        return False
+
+    async def _read(self) -> Update | None:
+        return (await self._source.get(self._key)).changed.get(self._key)
+
+    async def _write(self, expect: Mapping[str, str | None] | None) -> None:
+        lease = self._lease
+        record = to_record(self._replica) | {MARK: self._mark}
+        await self._source.publish({self._key: record}, lease=lease, expect=expect)
+        self._written = lease
+
+
+def _mark_of(found: Update | None) -> Any:
+    return found.value.get(MARK) if found and isinstance(found.value, Mapping) else None
+
+
+@asynccontextmanager
+async def register(
+    source: Source, service: str, replica: Replica, *, ttl: float = 10
+) -> AsyncIterator[Registration]:
+    """List a replica in a service, under a lease, for the length of an ``async with`` block.
+
+    Entering publishes the record, over any that has the same id. From then on the registration
+    rides out an unavailable source, and puts the key back whenever it is missing, but never over
+    a successor's. Leaving the block, by cancellation too, removes it.
+
+    Args:
+        ttl: How many seconds the record outlives a process that dies or is cut off.
+
+    Raises:
+        SourceUnavailableError: On entering only: the source cannot be reached.
+        AuthError: The credentials do not allow writing, or no longer do.
+    """
+    registration = Registration(
+        check_source(source),
+        check_service(service),
+        check_replica(replica),
+        check_seconds(ttl, "ttl"),
+    )
+    async with open_hidden_nursery() as nursery:
+        try:
+            await nursery.start(registration._keep)
+            yield registration
+        finally:
+            registration._guard.closed = True

@@ -1,0 +1,172 @@
+"""Replicas that are async functions in this process."""
+
+import inspect
+from collections import Counter
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from contextlib import aclosing, asynccontextmanager, contextmanager
+from typing import Any, Generic, TypeAlias, TypeVar, final
+
+import trio
+
+from .._core.nursery import open_hidden_nursery
+from .._routing import (
+    Replica,
+    ReplicaBusyError,
+    ReplicaUnavailableError,
+    Reply,
+    StreamingConnection,
+)
+
+__all__ = ["LocalTransport"]
+
+RequestT = TypeVar("RequestT")
+ResponseT = TypeVar("ResponseT")
+
+_Handler: TypeAlias = Callable[
+    [RequestT], Awaitable[Reply[ResponseT]] | Awaitable[ResponseT] | AsyncIterator[ResponseT]
+]
+
+
+@final
+class LocalTransport(Generic[RequestT, ResponseT]):
+    """A transport to async functions, by address. It uses no sockets, so it suits a virtual clock.
+
+    A function is given the request, on the caller's task. It returns the response, or a
+    :class:`~trio_longpoll.Reply` to set ``failed`` or ``queue_length``, and may raise a transport's
+    errors. An async generator serves :meth:`~trio_longpoll.Router.stream`; to refuse, it raises
+    before it first awaits or yields.
+
+    The transport plays the replica's part for all the routers that share it: it reports each
+    replica's queue length, and refuses calls past its capacity.
+
+    Args:
+        handlers: The function at each address. The mapping is not copied, and an address is
+            unavailable while it is missing from it.
+    """
+
+    def __init__(self, handlers: Mapping[str, _Handler[RequestT, ResponseT]]) -> None:
+        if not isinstance(handlers, Mapping):
+            raise TypeError(f"handlers must map addresses to async functions, not be {handlers!r}")
+        for address, handler in handlers.items():
+            if not callable(handler):
+                raise TypeError(f"the handler at {address!r} is not a function: {handler!r}")
+        self._handlers = handlers
+        self._ongoing: Counter[tuple[str, str]] = Counter()
+
+    @asynccontextmanager
+    async def connect(
+        self, replica: Replica
+    ) -> AsyncIterator[StreamingConnection[RequestT, ResponseT, ResponseT]]:
+        """See :meth:`trio_longpoll.Transport.connect`."""
+        await trio.lowlevel.checkpoint()
+        yield _Connection(self._handlers, self._ongoing, replica)
+
+
+class _Connection:
+    def __init__(
+        self,
+        handlers: Mapping[str, Callable[[Any], Any]],
+        ongoing: Counter[tuple[str, str]],
+        replica: Replica,
+    ) -> None:
+        self._handlers = handlers
+        self._ongoing = ongoing
+        self._address = replica.address
+        self._replica = (replica.id, replica.address)
+        self.update(replica)
+
+    def update(self, replica: Replica) -> None:
+        self._capacity = replica.max_ongoing_requests
+
+    async def probe(self) -> int:
+        await trio.lowlevel.checkpoint()
+        self._handler()
+        return self._ongoing[self._replica]
+
+    async def call(self, request: Any) -> Reply[Any]:
+        await trio.lowlevel.checkpoint_if_cancelled()
+        try:
+            with self._accepted() as handler:
+                work = handler(request)
+                if not inspect.isawaitable(work):
+                    raise self._wrong_kind("an async function, to serve a call", work)
+                response = await work
+        finally:
+            # After the handler, so that requests start in the order in which they got their slots.
+            await trio.lowlevel.cancel_shielded_checkpoint()
+        length = self._ongoing[self._replica]
+        if not isinstance(response, Reply):
+            return Reply(response, length)
+        if response.queue_length is None:
+            return Reply(response.value, length, response.failed)
+        return response
+
+    @asynccontextmanager
+    async def stream(self, request: Any) -> AsyncIterator[Reply[trio.abc.ReceiveChannel[Any]]]:
+        await trio.lowlevel.checkpoint()
+        with self._accepted() as handler:
+            generator = handler(request)
+            if not isinstance(generator, AsyncGenerator):
+                raise self._wrong_kind("an async generator, to serve a stream", generator)
+            chunks = _Chunks()
+            async with open_hidden_nursery() as nursery:
+                await nursery.start(chunks.produce, generator)
+                if chunks.error is not None:
+                    raise chunks.error
+                yield Reply(chunks, self._ongoing[self._replica])
+
+    def _handler(self) -> Callable[[Any], Any]:
+        try:
+            return self._handlers[self._address]
+        except KeyError:
+            raise ReplicaUnavailableError(f"no handler at {self._address!r}", False) from None
+
+    @contextmanager
+    def _accepted(self) -> Iterator[Callable[[Any], Any]]:
+        handler = self._handler()
+        if (ongoing := self._ongoing[self._replica]) >= self._capacity:
+            raise ReplicaBusyError(ongoing)
+        self._ongoing[self._replica] = ongoing + 1
+        try:
+            yield handler
+        finally:
+            self._ongoing[self._replica] -= 1
+            if not self._ongoing[self._replica]:
+                del self._ongoing[self._replica]
+
+    def _wrong_kind(self, wanted: str, got: object) -> TypeError:
+        if inspect.iscoroutine(got):
+            got.close()
+        kind = type(got).__name__
+        return TypeError(f"the handler at {self._address!r} must be {wanted}; it gave a {kind}")
+
+
+class _Chunks(trio.abc.ReceiveChannel[Any]):
+    """A generator's chunks. It runs on a task of its own, so that its cancel scopes stay there."""
+
+    def __init__(self) -> None:
+        self._send, self._receive = trio.open_memory_channel[Any](0)
+        self.error: Exception | None = None
+
+    async def produce(
+        self, generator: AsyncGenerator[Any, None], task_status: trio.TaskStatus[None]
+    ) -> None:
+        task_status.started()
+        with self._send:
+            try:
+                async with aclosing(generator):
+                    async for chunk in generator:
+                        await self._send.send(chunk)
+            except Exception as error:
+                self.error = error
+
+    async def receive(self) -> Any:
+        try:
+            return await self._receive.receive()
+        except trio.EndOfChannel:
+            if self.error is None:
+                raise
+        raise self.error
+
+    async def aclose(self) -> None:
+        await self._receive.aclose()

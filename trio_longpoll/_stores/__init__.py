@@ -1,3 +1,6 @@
 """Sources whose state outlives the process: SQLite and etcd."""
 
-__all__: list[str] = []
+from .errors import StoreError
+from .sqlite.source import open_sqlite
+
+__all__ = ["StoreError", "open_sqlite"]

@@ -1,0 +1,20 @@
+"""The error of stored sources."""
+
+from typing import Self
+
+from .._core.errors import LongPollError
+
+
+class StoreError(LongPollError):
+    """A SQLite file or an etcd namespace cannot be used, and trying again will not help.
+
+    It is in use, belongs to something else, is damaged, or has a newer format. The message says
+    which. What is stored has been left as it was.
+    """
+
+    @classmethod
+    def _newer(cls, what: str, found: int, known: int) -> Self:
+        return cls(
+            f"{what} has format version {found}, newer than the {known} that this release of "
+            "trio-longpoll reads; upgrade trio-longpoll"
+        )

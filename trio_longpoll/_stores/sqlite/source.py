@@ -1,0 +1,206 @@
+"""The source whose state lives in a SQLite file."""
+
+import logging
+import os
+import secrets
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import TypeVar, final
+
+import attrs
+import trio
+
+from ..._core.backoff import Backoff
+from ..._core.errors import ConflictError, LeaseLostError, LongPollError, SourceUnavailableError
+from ..._core.lease_table import LeaseTable
+from ..._core.mirror import mirror
+from ..._core.source import Publish, Source
+from ..errors import StoreError
+from ..stored_values import store_values
+from .file import Contents, File
+from .group import Group
+
+T = TypeVar("T")
+
+logger = logging.getLogger("trio_longpoll.sqlite")
+
+
+@attrs.define(eq=False)
+class Request:
+    join: Callable[[Group], str]
+    task: trio.lowlevel.Task
+    outcome: str | Exception = ""
+
+
+@final
+class SQLiteSource(Source):
+    """One task writes. Whatever is asked for while it waits on the disk makes its next commit."""
+
+    def __init__(self, file: File) -> None:
+        super().__init__("SQLite source")
+        self._file = file
+        self._leases = LeaseTable()
+        #: Leases whose time is up, until the file has that too.
+        self._expired: set[str] = set()
+        self._queue: dict[Request, None] = {}
+        self._idle_writer = trio.lowlevel.ParkingLot()
+        # The application's threads, which fill trio's default limiter, must not hold up the disk.
+        self._limiter = trio.CapacityLimiter(1)
+
+    async def _publish(self, publish: Publish) -> str:
+        values = store_values(publish)
+        return await self._request(lambda group: group.publish(publish, values))
+
+    async def _grant(self, ttl: float) -> tuple[str, float]:
+        lease_id = secrets.token_hex(12)
+        await self._request(lambda group: group.grant(lease_id, ttl))
+        return lease_id, ttl
+
+    async def _renew(self, lease_id: str) -> float:
+        # The file holds no deadlines: every opening gives each lease a whole ttl.
+        await trio.lowlevel.checkpoint()
+        if lease_id in self._expired:
+            raise LeaseLostError._of(lease_id)
+        return self._leases.renew(lease_id)
+
+    async def _revoke(self, lease_id: str) -> None:
+        await self._request(lambda group: group.end(lease_id))
+
+    def _count_leases(self) -> int:
+        return len(self._leases)
+
+    def _load(self, contents: Contents) -> None:
+        mirror(self._hub, contents.state, contents.history)
+        self._hub.publishes = 0
+        for lease_id, (ttl, keys) in contents.leases.items():
+            self._leases.assign(keys, self._leases.grant(ttl, lease_id))
+
+    async def _in_thread(self, work: Callable[[], T]) -> T:
+        return await trio.to_thread.run_sync(work, limiter=self._limiter)
+
+    # Writing
+
+    @trio.lowlevel.enable_ki_protection
+    async def _request(self, join: Callable[[Group], str]) -> str:
+        self._hub.guard.check()
+        request = Request(join, trio.lowlevel.current_task())
+        self._queue[request] = None
+        self._idle_writer.unpark_all()
+
+        def withdraw(_: object) -> trio.lowlevel.Abort:
+            if request not in self._queue:  # The disk has it: the caller must hear the outcome.
+                return trio.lowlevel.Abort.FAILED
+            del self._queue[request]
+            return trio.lowlevel.Abort.SUCCEEDED
+
+        await trio.lowlevel.wait_task_rescheduled(withdraw)
+        if isinstance(request.outcome, Exception):
+            raise self._hub.raising(request.outcome)
+        return request.outcome
+
+    @trio.lowlevel.enable_ki_protection
+    async def _write_requests(self) -> None:
+        requests: list[Request] = []
+        try:
+            while True:
+                if not self._queue:
+                    await self._idle_writer.park()
+                # Lets the callers that the last commit woke all get into this one.
+                await trio.lowlevel.checkpoint()
+                requests, self._queue = list(self._queue), {}
+                with trio.CancelScope(shield=True):
+                    await self._commit(requests)
+                while requests:
+                    trio.lowlevel.reschedule(requests.pop().task)
+        finally:
+            self._hub.guard.closed = True
+            for request in (*requests, *self._queue):
+                request.outcome = self._hub.guard.closed_error()
+                trio.lowlevel.reschedule(request.task)
+            self._queue.clear()
+
+    async def _commit(self, requests: Sequence[Request]) -> None:
+        group = Group(self._hub, self._leases, self._expired)
+        for request in requests:
+            try:
+                request.outcome = request.join(group)
+            except (ConflictError, LeaseLostError) as error:
+                request.outcome = error.with_traceback(None)
+        if group.is_empty():
+            return
+        try:
+            await self._in_thread(lambda: self._file.write(group.commit))
+        except LongPollError as error:
+            await self._fail(requests, error)
+        else:
+            group.apply()
+            for lease_id in group.commit.ended:
+                self._expired.discard(lease_id)
+                self._lease_ended(lease_id)
+
+    async def _fail(self, requests: Sequence[Request], error: LongPollError) -> None:
+        if isinstance(error, StoreError):
+            self._hub.fail(error)
+        elif len(requests) > 1 and not getattr(error, "maybe_applied", False):
+            # One of them may be too large for what is left of the disk, and the others not.
+            await self._commit(requests[: len(requests) // 2])
+            await self._commit(requests[len(requests) // 2 :])
+            return
+        for request in requests:
+            request.outcome = error
+
+    # Leases
+
+    async def _expire_leases(self, nursery: trio.Nursery) -> None:
+        while True:
+            lease_id = await self._leases.next_expired()
+            self._expired.add(lease_id)
+            self._lease_ended(lease_id)
+            nursery.start_soon(self._remove_expired, lease_id)
+
+    async def _remove_expired(self, lease_id: str) -> None:
+        backoff = Backoff(0.1, 5)
+        warned = False
+        while True:
+            try:
+                return await self._revoke(lease_id)
+            except (LeaseLostError, StoreError, trio.ClosedResourceError):
+                return None
+            except SourceUnavailableError as error:
+                if not warned:
+                    logger.warning("the keys of expired lease %s stay for now: %s", lease_id, error)
+                    warned = True
+            await trio.sleep(backoff.next_delay())
+
+
+@asynccontextmanager
+async def open_sqlite(path: str | os.PathLike[str]) -> AsyncIterator[Source]:
+    """Open a :class:`Source` that keeps its state in a file, for an ``async with`` block.
+
+    ``publish`` returns once the change is on disk, and listeners see nothing that is not. Values
+    are JSON. Keys, snapshot ids and leases all continue at the next opening.
+
+    A publish can be cancelled until its commit begins; from then on it waits for the disk and
+    returns. So one that raises :exc:`trio.Cancelled` has changed nothing.
+
+    Args:
+        path: The file, on a local disk. If absent, it is made, readable by its owner alone.
+
+    Raises:
+        StoreError: The file is in use, not ours, damaged or of a newer format, or the disk is full.
+        OSError: The file cannot be made.
+    """
+    if os.fspath(path) in ("", ":memory:"):
+        raise ValueError(f"path must name a file, not {path!r}; open_host keeps state in memory")
+    file = File(Path(path))
+    source = SQLiteSource(file)
+    try:
+        source._load(await source._in_thread(file.open))
+        async with source._running() as nursery:
+            nursery.start_soon(source._write_requests)
+            nursery.start_soon(source._expire_leases, nursery)
+            yield source
+    finally:
+        with trio.CancelScope(shield=True):
+            await source._in_thread(file.close)

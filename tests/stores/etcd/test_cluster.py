@@ -1,0 +1,136 @@
+import shutil
+from functools import partial
+
+import pytest
+import trio
+
+from tests.stores.states import first_batch, state_of, wait_for_state
+from tests.support.etcd import run_etcd
+from tests.support.programs import free_port
+from trio_longpoll import SourceUnavailableError, open_etcd
+
+
+@pytest.fixture(scope="module")
+def three(tmp_path_factory):
+    with run_etcd(tmp_path_factory.mktemp("cluster"), 3) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def cluster(three):
+    three.start()
+    return three
+
+
+@pytest.fixture
+def alone(tmp_path):
+    with run_etcd(tmp_path, flags=["--heartbeat-interval=20", "--election-timeout=100"]) as etcd:
+        yield etcd
+
+
+@pytest.fixture
+def first_url_first(monkeypatch):
+    monkeypatch.setattr("trio_longpoll._stores.etcd.cluster.random.randrange", lambda _: 0)
+
+
+async def test_a_member_that_is_down_is_passed_over(etcd, namespace, first_url_first):
+    with trio.socket.socket() as deaf:
+        await deaf.bind(("127.0.0.1", 0))
+        down = f"http://127.0.0.1:{deaf.getsockname()[1]}"
+        async with open_etcd(down, etcd.url, namespace=namespace) as source:
+            await source.publish({"a": 1})
+            assert await state_of(source) == {"a": 1}
+
+
+async def test_a_server_that_is_not_etcd_is_named():
+    async def answer(stream):
+        await stream.receive_some()
+        await stream.send_all(
+            b"HTTP/1.1 200 OK\r\ncontent-length: 2\r\nconnection: close\r\n\r\nhi"
+        )
+
+    async with trio.open_nursery() as nursery:
+        port = free_port()
+        await nursery.start(partial(trio.serve_tcp, answer, port, host="127.0.0.1"))
+        with pytest.raises(SourceUnavailableError, match="client URL of etcd"):
+            async with open_etcd(f"http://127.0.0.1:{port}", timeout=1):
+                pass
+        nursery.cancel_scope.cancel()
+
+
+async def test_a_frozen_member_is_left_for_another(
+    cluster, namespace, first_url_first, frequent_checks
+):
+    leader = cluster.leader()
+    frozen = next(member for member in cluster.members if member is not leader)
+    async with open_etcd(frozen.url, leader.url, namespace=namespace, timeout=3) as source:
+        await source.publish({"a": 1})
+        frozen.freeze()
+        try:
+            async with open_etcd(leader.url, namespace=namespace) as other:
+                await other.publish({"a": 2})
+            await wait_for_state(source, {"a": 2})
+            await source.publish({"a": 3})
+        finally:
+            frozen.thaw()
+        assert source.statistics().resyncs == 0
+
+
+async def test_a_member_without_its_quorum_takes_no_write_and_the_source_recovers(
+    cluster, namespace, caplog
+):
+    lonely, *others = cluster.members
+    async with open_etcd(lonely.url, namespace=namespace) as source:
+        await source.publish({"a": 1})
+        for member in others:
+            member.kill()
+        with trio.fail_after(30):
+            while "no leader" not in caplog.text:  # noqa: ASYNC110
+                await trio.sleep(0.05)
+        source._cluster.timeout = 0.5
+        with pytest.raises(SourceUnavailableError, match="quorum") as caught:
+            await source.publish({"a": 2})
+        assert not caught.value.maybe_applied
+        assert await state_of(source) == {"a": 1}
+
+        source._cluster.timeout = 10
+        await trio.to_thread.run_sync(cluster.start)
+        await source.publish({"b": 1})
+        assert await state_of(source) == {"a": 1, "b": 1}
+        assert source.statistics().resyncs == 0
+
+
+@pytest.mark.parametrize("token", ["etcd-cluster", "another"], ids=["same id", "new id"])
+async def test_a_restored_cluster_starts_a_new_life(alone, tmp_path, token):
+    (member,) = alone.members
+    async with open_etcd(alone.url) as source:
+        await source.publish({"a": 1})
+        alone.ctl("snapshot", "save", tmp_path / "backup")
+        lost = [await source.publish({"a": 2, "b": value}) for value in range(3)]
+        alone.kill()
+        shutil.rmtree(member.data)
+        alone.ctl(
+            *("snapshot", "restore", tmp_path / "backup", f"--data-dir={member.data}"),
+            *(f"--name={member.name}", f"--initial-cluster={alone.peers}"),
+            *(
+                f"--initial-advertise-peer-urls={member.peer_url}",
+                f"--initial-cluster-token={token}",
+            ),
+        )
+        alone.start()
+        await wait_for_state(source, {"a": 1})
+        assert not {await source.publish({"c": value}) for value in range(3)} & set(lost)
+        assert (await first_batch(source, lost[0])).reset
+
+
+async def test_a_replaced_cluster_gives_a_reset_though_its_revisions_repeat(alone):
+    async with open_etcd(alone.url) as source, source.listen(prefixes=[""]) as listener:
+        await source.publish({"a": 1, "b": 1})
+        await listener.receive()
+        alone.kill()
+        shutil.rmtree(alone.members[0].data)
+        alone.start()
+        for value in "123":
+            alone.put("trio-longpoll/a", value)
+        batch = await listener.receive()
+    assert (batch.reset, batch.changed["a"].value, batch.removed) == (True, 3, {"b"})

@@ -1,0 +1,57 @@
+"""What etcd's JSON gateway answers.
+
+It sends bytes as base64, as msgspec expects, and 64-bit numbers as strings, which lax decoding
+reads. A field at its zero value is left out.
+"""
+
+import msgspec
+
+
+class Header(msgspec.Struct, frozen=True):
+    cluster_id: int = 0
+    revision: int = 0
+
+
+class KeyValue(msgspec.Struct, gc=False):
+    key: bytes
+    value: bytes = b""
+    mod_revision: int = 0
+
+
+class Event(msgspec.Struct, gc=False):
+    kv: KeyValue
+    type: str = "PUT"
+
+
+class Failure(msgspec.Struct):
+    message: str = ""
+
+
+class Reply(msgspec.Struct):
+    """The fields that we read, of any call's reply. No two calls give one name two meanings."""
+
+    header: Header = Header()
+    # Ranges and deletions
+    kvs: list[KeyValue] = []
+    more: bool = False
+    count: int = 0
+    deleted: int = 0
+    # Transactions. Each response has one entry, named for its kind.
+    succeeded: bool = False
+    responses: "list[dict[str, Reply]]" = []
+    # Watches
+    events: list[Event] = []
+    canceled: bool = False
+    cancel_reason: str = ""
+    compact_revision: int = 0
+    # Leases and users
+    ttl: int = msgspec.field(default=0, name="TTL")
+    token: str = ""
+    # Each message of a stream is wrapped in one of these.
+    result: "Reply | None" = None
+    error: Failure | str | None = None
+    # A call that fails
+    message: str = ""
+
+
+decode_reply = msgspec.json.Decoder(Reply, strict=False).decode

@@ -1,0 +1,79 @@
+"""The stored format: where keys go, the life marker, and the ids of leases."""
+
+import re
+import secrets
+import zlib
+
+import msgspec
+
+from ..._core.errors import LeaseLostError
+from ..._core.snapshots import new_life
+from ..._wire.limits import encode_key
+from ..errors import StoreError
+from .member import Request
+
+FORMAT_VERSION = 1
+
+
+class Marker(msgspec.Struct):
+    format: int
+    life: object = None
+
+
+class Namespace:
+    def __init__(self, name: str) -> None:
+        if not isinstance(name, str):
+            raise TypeError(f"namespace must be a string, not {name!r}")
+        if not name:
+            raise ValueError("namespace must not be empty; use a prefix such as 'my-app/'")
+        self.name = name
+        #: The namespace itself, which no key can collide with, since no key is empty.
+        self.marker_key = encode_key(name)
+        # UTF-8 has no byte 0xff, so the last one can always be raised.
+        end = self.marker_key[:-1] + bytes([self.marker_key[-1] + 1])
+        self.everything: Request = {"key": self.marker_key, "range_end": end}
+        self._lease_tag = 0x4000 | zlib.crc32(self.marker_key) & 0x3FFF
+
+    def stored_key(self, key: str) -> bytes:
+        return self.marker_key + encode_key(key)
+
+    def key_of(self, stored_key: bytes) -> str:
+        """Raises ValueError if it is not UTF-8."""
+        return stored_key[len(self.marker_key) :].decode()
+
+    # Lives
+
+    def new_marker(self) -> bytes:
+        return msgspec.json.encode(Marker(FORMAT_VERSION, new_life()))
+
+    def marker_is(self, marker: bytes) -> Request:
+        """The comparison that holds while the life that a marker stands for lasts."""
+        return {"key": self.marker_key, "target": "VALUE", "result": "EQUAL", "value": marker}
+
+    def life_of(self, marker: bytes, cluster_id: int) -> str:
+        """The cluster's id is part of it, so a copy in another cluster is another life."""
+        try:
+            parsed = msgspec.json.decode(marker, type=Marker)
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+            parsed = Marker(0)
+        if parsed.format > FORMAT_VERSION:
+            raise StoreError._newer(f"etcd namespace {self.name!r}", parsed.format, FORMAT_VERSION)
+        life = parsed.life if parsed.format > 0 else None
+        if not (isinstance(life, str) and re.fullmatch("[0-9a-f]{1,32}", life)):
+            raise StoreError(
+                f"etcd's key {self.name!r} holds something other than a trio-longpoll marker; "
+                "choose another namespace, or delete that key"
+            )
+        return f"{life}{cluster_id & 0xFFFFFFFF:08x}"
+
+    # Leases. etcd's belong to no namespace. Ours start with a tag, so that a server's clients
+    # cannot end the leases of the cluster's other users by counting.
+
+    def new_lease_id(self) -> str:
+        return f"{self._lease_tag:04x}{secrets.token_hex(6)}"
+
+    def lease_number(self, lease_id: str) -> str:
+        """A lease's id as the gateway takes it."""
+        if not re.fullmatch(f"{self._lease_tag:04x}[0-9a-f]{{12}}", lease_id):
+            raise LeaseLostError._of(lease_id)
+        return str(int(lease_id, 16))

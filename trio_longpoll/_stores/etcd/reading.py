@@ -1,0 +1,107 @@
+"""Reading a namespace: its marker, its keys at one revision, and its recent past."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+import attrs
+import trio
+
+from ..._core.errors import AuthError, SourceUnavailableError
+from .cluster import Cluster
+from .member import CompactedError, Member
+from .messages import KeyValue, Reply
+from .namespace import Namespace
+
+FIRST_PAGE_KEYS = 128
+MOST_PAGE_KEYS = 10_000
+PAGE_BYTES = 4 * 1024 * 1024
+
+#: etcd sends a watch that is behind this many revisions at a time (``watchBatchMaxRevs``).
+REVISIONS_A_REPLY = 1000
+#: etcd reads every revision since a watch's start, in the namespace or not, so it cannot be far.
+OLDEST_RECALLED = 10_000
+RECALL_SECONDS = 3.0
+
+
+@attrs.frozen
+class Head:
+    """Where a namespace stood, by a linearizable read."""
+
+    marker: bytes
+    life: str
+    revision: int
+
+
+async def read_head(cluster: Cluster, namespace: Namespace, only: Member | None = None) -> Head:
+    """Read the marker, and write one first if there is none."""
+    key = namespace.marker_key
+    while not (reply := await cluster.call("kv/range", {"key": key}, only=only)).kvs:
+        absent = {"key": key, "target": "MOD", "result": "EQUAL", "mod_revision": 0}
+        put = {"request_put": {"key": key, "value": namespace.new_marker()}}
+        try:
+            await cluster.call("kv/txn", {"compare": [absent], "success": [put]})
+        except AuthError as error:
+            raise MarkerMissingError(
+                f"namespace {namespace.name!r} has no marker, and this user cannot write one; "
+                f"open it once as a user who can ({error})"
+            ) from None
+    marker = reply.kvs[0].value
+    return Head(marker, namespace.life_of(marker, reply.header.cluster_id), reply.header.revision)
+
+
+class MarkerMissingError(AuthError):
+    """It passes as soon as a source that may write has seen the marker go."""
+
+
+async def read_keys(cluster: Cluster, namespace: Namespace, revision: int) -> list[KeyValue]:
+    """Every key at one revision, the marker first. Raises CompactedError if that goes meanwhile."""
+    found: list[KeyValue] = []
+    request = {**namespace.everything, "revision": revision, "limit": FIRST_PAGE_KEYS}
+    while True:
+        page = await cluster.call("kv/range", request)
+        found += page.kvs
+        if not page.more:
+            return found
+        # etcd walks all the keys that are left for each page, so small pages would be quadratic.
+        size = sum(len(each.key) + len(each.value) for each in page.kvs)
+        request["limit"] = max(1, min(MOST_PAGE_KEYS, PAGE_BYTES * len(page.kvs) // size))
+        request["key"] = page.kvs[-1].key + b"\0"
+
+
+async def recall(
+    cluster: Cluster, namespace: Namespace, found: Sequence[KeyValue], revision: int
+) -> tuple[int, dict[bytes, int]]:
+    """Return an earlier revision, and the last change since of each key that had one.
+
+    A read shows no removals, and without them every client that comes from another server would
+    need a reset. If the past cannot be had quickly, the earlier revision is ``revision`` itself.
+    """
+    newest = max(each.mod_revision for each in found)
+    since = max(found[0].mod_revision, newest - REVISIONS_A_REPLY // 2, revision - OLDEST_RECALLED)
+    with trio.move_on_after(RECALL_SECONDS), suppress(SourceUnavailableError):
+        # A watch with nothing to tell is silent, so it has to cover a change that we know of.
+        while since <= newest and since < revision:
+            try:
+                return since, await _replay(cluster, namespace, since, revision)
+            except CompactedError as error:
+                since = max(error.oldest, since + 1)
+    return revision, {}
+
+
+async def _replay(cluster: Cluster, namespace: Namespace, since: int, end: int) -> dict[bytes, int]:
+    changes = {}
+    with await cluster.watch({**namespace.everything, "start_revision": since}) as watch:
+        while True:
+            reply = await watch.receive()
+            for event in reply.events:
+                if event.kv.mod_revision <= end:
+                    changes[event.kv.key] = event.kv.mod_revision
+            if _whole_up_to(reply) >= end:
+                return changes
+
+
+def _whole_up_to(reply: Reply) -> int:
+    revisions = {event.kv.mod_revision for event in reply.events}
+    if 0 < len(revisions) < REVISIONS_A_REPLY:
+        return reply.header.revision
+    return max(revisions, default=0)

@@ -1,0 +1,217 @@
+"""The source whose state lives in an etcd cluster."""
+
+import math
+import ssl
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager, closing
+from typing import final
+
+import trio
+
+from ..._core.arguments import check_seconds
+from ..._core.batch import Batch
+from ..._core.errors import ConflictError, LeaseLostError, SourceUnavailableError
+from ..._core.snapshots import format_id, parse_id
+from ..._core.source import Publish, Source
+from ..._core.topics import Name
+from ..._http.endpoint import Endpoint
+from ..stored_values import StoredValue, store_values
+from .cluster import Cluster
+from .feed import Feed
+from .member import LeaseExistsError, Member, NoSuchLeaseError, Request
+from .messages import Reply
+from .namespace import Namespace
+
+#: How long a write that etcd has answered waits to come back on the watch.
+ECHO_SECONDS = 1.0
+#: No key has this revision, and it is the largest that etcd takes.
+NEVER = 2**63 - 1
+
+
+@final
+class EtcdSource(Source):
+    def __init__(self, cluster: Cluster, namespace: Namespace) -> None:
+        super().__init__("etcd source")
+        self._cluster = cluster
+        self._namespace = namespace
+        self._hub.demand = self._feed = Feed(self._hub, cluster, namespace)
+
+    async def _get(self, names: list[Name]) -> Batch:
+        with trio.move_on_after(self._cluster.timeout):
+            return await super()._get(names)
+        raise SourceUnavailableError(
+            f"a publish has not come back from etcd in {self._cluster.timeout:g} s, "
+            "so what this source holds is out of date"
+        )
+
+    # Publishing
+
+    async def _publish(self, publish: Publish) -> str:
+        self._check()
+        operations = self._operations(publish, store_values(publish))
+        if publish.lease_id is not None and not publish.updates:
+            await self._ask_about_lease("lease/timetolive", publish.lease_id)
+        while True:
+            marker = self._feed.copy.marker
+            expected = self._expected_revisions(publish.expect)
+            try:
+                reply = await self._cluster.write(self._transaction(marker, expected, operations))
+            except NoSuchLeaseError:
+                raise LeaseLostError._of(publish.lease_id or "") from None
+            if reply.succeeded:
+                # Only a change is sure to come back on the watch.
+                changed = bool(publish.updates) or any(
+                    each["response_delete_range"].deleted for each in reply.responses
+                )
+                return await self._catch_up(marker, reply, on_watch=changed)
+            markers, *found = (each["response_range"].kvs for each in reply.responses)
+            if markers and markers[0].value == marker:
+                await self._catch_up(marker, reply, on_watch=False)  # For the caller's next get.
+                raise ConflictError(
+                    key
+                    for (key, revision), kvs in zip(expected.items(), found, strict=True)
+                    if revision != (kvs[0].mod_revision if kvs else 0)
+                )
+            await self._wait_for_marker_after(marker)
+
+    def _operations(self, publish: Publish, values: Mapping[str, StoredValue]) -> list[Request]:
+        stored_key = self._namespace.stored_key
+        lease = "0" if publish.lease_id is None else self._namespace.lease_number(publish.lease_id)
+        puts: list[Request] = [
+            {"request_put": {"key": stored_key(key), "value": stored.json, "lease": lease}}
+            for key, stored in values.items()
+        ]
+        return puts + [{"request_delete_range": {"key": stored_key(key)}} for key in publish.remove]
+
+    def _expected_revisions(self, expect: Mapping[str, str | None]) -> dict[str, int]:
+        """The revision that each key must have in etcd, where an absent key's is zero."""
+        revisions = {}
+        for key, snapshot_id in expect.items():
+            if snapshot_id is None:
+                revisions[key] = self._feed.copy.skipped.get(self._namespace.stored_key(key), 0)
+            else:
+                revision = parse_id(snapshot_id)[1]
+                ours = snapshot_id == format_id(self._hub.changes.life, revision)
+                revisions[key] = revision if ours and 0 < revision < NEVER else NEVER
+        return revisions
+
+    def _transaction(
+        self, marker: bytes, expected: Mapping[str, int], operations: list[Request]
+    ) -> Request:
+        # Revisions mean something within one life only, so the marker is compared too.
+        compare = [self._namespace.marker_is(marker)]
+        failure: list[Request] = [{"request_range": {"key": self._namespace.marker_key}}]
+        for name, revision in expected.items():
+            key = self._namespace.stored_key(name)
+            compare.append(
+                {"key": key, "target": "MOD", "result": "EQUAL", "mod_revision": str(revision)}
+            )
+            failure.append({"request_range": {"key": key, "keys_only": True}})
+        return {"compare": compare, "success": operations, "failure": failure}
+
+    async def _catch_up(self, marker: bytes, reply: Reply, *, on_watch: bool) -> str:
+        """Let the copy reach the revision of a reply, and return its snapshot id."""
+        life = self._namespace.life_of(marker, reply.header.cluster_id)
+        revision = reply.header.revision
+        if not on_watch and revision > self._hub.changes.position:
+            self._feed.check_soon()
+        await self._feed.catch_up(life, revision, ECHO_SECONDS)
+        return format_id(life, revision)
+
+    async def _wait_for_marker_after(self, marker: bytes) -> None:
+        feed = self._feed
+        feed.check_soon()
+        renewed = await feed.wait_until(lambda: feed.copy.marker != marker, self._cluster.timeout)
+        self._check()
+        if not renewed:
+            raise SourceUnavailableError(
+                f"the marker of {self._namespace.name!r} has changed in etcd, and the namespace "
+                "has not been read anew yet"
+            )
+
+    # Leases
+
+    async def _grant(self, ttl: float) -> tuple[str, float]:
+        self._check()
+        lease_id = self._namespace.new_lease_id()
+        seconds = min(math.ceil(ttl), NEVER)
+        request = {"ID": self._namespace.lease_number(lease_id), "TTL": str(seconds)}
+        try:
+            return lease_id, float((await self._cluster.call("lease/grant", request)).ttl)
+        except LeaseExistsError:  # The reply to an earlier attempt was lost.
+            return lease_id, await self._renew(lease_id)
+
+    async def _renew(self, lease_id: str) -> float:
+        return await self._ask_about_lease("lease/keepalive", lease_id)
+
+    async def _revoke(self, lease_id: str) -> None:
+        marker = self._feed.copy.marker
+        try:
+            request = {"ID": self._namespace.lease_number(lease_id)}
+            reply = await self._cluster.call("lease/revoke", request)
+        except NoSuchLeaseError:
+            raise LeaseLostError._of(lease_id) from None
+        self._lease_ended(lease_id)
+        await self._catch_up(marker, reply, on_watch=False)
+
+    async def _ask_about_lease(self, path: str, lease_id: str) -> float:
+        """Return the ttl in the answer. For a lease that is gone, etcd's is no error."""
+        reply = await self._cluster.call(path, {"ID": self._namespace.lease_number(lease_id)})
+        if reply.ttl < (1 if path == "lease/keepalive" else 0):
+            raise LeaseLostError._of(lease_id)
+        return float(reply.ttl)
+
+    def _check(self) -> None:
+        self._hub.guard.check()
+        if self._hub.failure is not None:
+            raise self._hub.raising(self._hub.failure)
+
+
+@asynccontextmanager
+async def open_etcd(
+    *urls: str,
+    namespace: str = "trio-longpoll/",
+    username: str | None = None,
+    password: str | None = None,
+    ssl_context: ssl.SSLContext | None = None,
+    timeout: float = 10.0,  # noqa: ASYNC109
+) -> AsyncIterator[Source]:
+    """Open a :class:`Source` that keeps its state in etcd, for an ``async with`` block.
+
+    Opening reads the whole namespace. From then on one watch keeps it up to date, and reads are
+    answered from memory, also while etcd is away. A publish is one transaction; if it is
+    cancelled, it applies wholly or not at all. Sources on one namespace share their snapshot ids.
+
+    Args:
+        urls: The client URLs of the members of one cluster, of etcd 3.4 or later.
+        namespace: What etcd's keys start with. The rest of each is the key here.
+        username, password: An etcd user, if the cluster has authentication on.
+        ssl_context: For ``https`` URLs: the authority to trust, and any client certificate.
+        timeout: Seconds for which a call tries to find a member that can answer it.
+
+    Raises:
+        SourceUnavailableError: No member answered within ``timeout``.
+        AuthError: etcd refuses the user. If that happens later, listeners raise it.
+        StoreError: The namespace has a newer format, or is something else's.
+    """
+    endpoints = [Endpoint.parse(url) for url in urls]
+    if not endpoints:
+        raise TypeError("open_etcd needs the URL of a member, such as 'http://127.0.0.1:2379'")
+    if not isinstance(ssl_context, ssl.SSLContext | None):
+        raise TypeError(f"ssl_context must be an ssl.SSLContext, not {ssl_context!r}")
+    if ssl_context is not None and not all(endpoint.tls for endpoint in endpoints):
+        raise ValueError("an ssl_context is of no use with an http:// URL; use https://")
+    credentials = None
+    if username is not None or password is not None:
+        if not (isinstance(username, str) and isinstance(password, str)):
+            raise TypeError("username and password go together, and both must be strings")
+        credentials = username, password
+    members = [Member(endpoint, ssl_context) for endpoint in endpoints]
+
+    with closing(Cluster(members, credentials, check_seconds(timeout, "timeout"))) as cluster:
+        source = EtcdSource(cluster, Namespace(namespace))
+        await source._feed.load()
+        source._hub.publishes = 0
+        async with source._running() as nursery:
+            nursery.start_soon(source._feed.run)
+            yield source

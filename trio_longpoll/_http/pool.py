@@ -237,11 +237,10 @@ class Connection:
             if not self._reusable:
                 nursery.cancel_scope.cancel()  # The server has no use for the rest.
 
-        sent_whole = False
         async with open_hidden_nursery() as nursery:
             nursery.start_soon(receive)
-            sent_whole = await self._send(head, body)
-        return sent_whole
+            return await self._send(head, body)
+        return False
 
     async def _receive(self) -> None:
         try:

@@ -7,8 +7,17 @@ if _find_spec("grpc") is None:
         "trio_longpoll.transports.grpc needs grpcio: pip install 'trio-longpoll[grpc]'", name="grpc"
     )
 
+from .._lifecycle import ServedReplica
 from ._interceptor import ReplicaInterceptor
 from ._messages import Request
+from ._serving import open_replica, serve_replica
 from ._transport import GRPCTransport
 
-__all__ = ["GRPCTransport", "ReplicaInterceptor", "Request"]
+__all__ = [
+    "GRPCTransport",
+    "ReplicaInterceptor",
+    "Request",
+    "ServedReplica",
+    "open_replica",
+    "serve_replica",
+]

@@ -81,12 +81,7 @@ class GRPCTransport:
         Raises:
             ValueError: The replica's address is not ``host:port``.
         """
-        match = _match_address(replica.address)
-        if not match or not 0 < int(match[1]) < 65536:
-            raise ValueError(
-                "a gRPC address must be host:port, such as '127.0.0.1:50051' or '[::1]:50051', "
-                f"not {replica.address!r}"
-            )
+        check_address(replica.address)
         await trio.lowlevel.checkpoint()
         target, options = f"dns:///{replica.address}", list(self._options.items())
         if self._credentials is None:
@@ -99,3 +94,12 @@ class GRPCTransport:
         finally:
             with trio.CancelScope(shield=True):
                 await connection.aclose()
+
+
+def check_address(address: str) -> None:
+    match = _match_address(address)
+    if not match or not 0 < int(match[1]) < 65536:
+        raise ValueError(
+            "a gRPC address must be host:port, such as '127.0.0.1:50051' or '[::1]:50051', "
+            f"not {address!r}"
+        )

@@ -1,0 +1,171 @@
+"""The life of a replica, whatever it speaks: serve, register, deregister, drain, stop.
+
+The order is what keeps requests from failing. A replica is listed only while it serves. Once it
+is unlisted it goes on answering, with refusals, for routers that have not heard yet, and it stops
+only when they have fallen quiet.
+"""
+
+import logging
+import secrets
+import signal
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from ipaddress import ip_address
+from typing import Any, final
+
+import attrs
+import trio
+
+from .._core.arguments import check_seconds
+from .._core.nursery import open_hidden_nursery
+from .._core.source import Source
+from .._routing.registration import Registration, register
+from .._routing.replica import Replica, check_service, check_text
+from ._admission import Admission
+
+logger = logging.getLogger("trio_longpoll.replica")
+
+#: How long no request must have come before a drained replica stops.
+QUIET_SECONDS = 0.2
+
+#: The longest that it waits for that. By then, a router has stopped using the connections that
+#: were idle when the draining began.
+LINGER_SECONDS = 5.0
+
+_POLL_SECONDS = 0.02
+
+
+@final
+class ServedReplica:
+    """A replica that is serving and registered, as ``open_replica`` gives it."""
+
+    def __init__(self, registration: Registration, admission: Admission) -> None:
+        self._registration = registration
+        self._admission = admission
+
+    def __repr__(self) -> str:
+        return f"<ServedReplica {self.replica.id!r} at {self.replica.address}>"
+
+    @property
+    def replica(self) -> Replica:
+        """Its record, with its id and its address."""
+        return self._registration.replica
+
+    @property
+    def queue_length(self) -> int:
+        """The requests that it has accepted and not yet answered."""
+        return self._admission.queue_length
+
+    async def update(self, **changes: Any) -> None:
+        """Change fields of the record, as :meth:`Registration.update` does.
+
+        A new ``max_ongoing_requests`` is enforced as well as published.
+        """
+        try:
+            await self._registration.update(**changes)
+        finally:
+            self._admission.max_ongoing_requests = self.replica.max_ongoing_requests
+
+
+def describe(
+    replica_id: str | None, bind: str, address: str | None, scheme: str, fields: dict[str, Any]
+) -> Replica:
+    """The record of a replica that is yet to listen: its address may hold ``{port}``."""
+    check_text(bind, "bind")
+    if address is None:
+        if _is_every_address(bind):
+            raise ValueError(
+                f"routers cannot connect to {bind!r}; say where they find this replica, "
+                f"as in address='{scheme}10.0.0.5:{{port}}'"
+            )
+        address = f"{scheme}{bracketed(bind)}:{{port}}"
+    return Replica(secrets.token_hex(6) if replica_id is None else replica_id, address, **fields)
+
+
+def bracketed(host: str) -> str:
+    return f"[{host}]" if ":" in host else host
+
+
+def _is_every_address(bind: str) -> bool:
+    try:
+        return ip_address(bind).is_unspecified
+    except ValueError:
+        return False
+
+
+@asynccontextmanager
+async def open_served(
+    source: Source,
+    service: str,
+    replica: Replica,
+    ttl: float,
+    admission: Admission,
+    server: AbstractAsyncContextManager[int],
+) -> AsyncIterator[ServedReplica]:
+    """``server`` gives its port once it serves, and drains as it is left."""
+    check_service(service)
+    check_seconds(ttl, "ttl")
+    ready, unlisted = trio.Event(), trio.Event()
+
+    async def serve() -> None:
+        nonlocal replica
+        with trio.CancelScope() as scope:
+            async with server as port:
+                scope.shield = True  # A cancelled block drains too.
+                replica = attrs.evolve(
+                    replica, address=replica.address.replace("{port}", str(port))
+                )
+                ready.set()
+                await unlisted.wait()
+
+    async with open_hidden_nursery() as nursery:
+        nursery.start_soon(serve, name=f"replica {replica.id}")
+        try:
+            await ready.wait()
+            async with register(source, service, replica, ttl=ttl) as registration:
+                yield ServedReplica(registration, admission)
+        finally:
+            unlisted.set()
+
+
+async def drain(
+    admission: Admission,
+    seconds: float,
+    working: Callable[[], int],
+    connected: Callable[[], int] = lambda: 0,
+) -> None:
+    """Refuse new requests, and wait for those under way and then for the routers to fall quiet."""
+    admission.drain()
+    began = quiet_since = trio.current_time()
+    refusals = admission._refusals
+    with trio.move_on_after(seconds):
+        while True:
+            # Polled, since what it waits for happens on other threads and in other layers.
+            await trio.sleep(_POLL_SECONDS)
+            now = trio.current_time()
+            if admission._refusals != refusals:
+                refusals, quiet_since = admission._refusals, now
+            quiet = now - quiet_since >= QUIET_SECONDS and not connected()
+            if not working() and (quiet or now - began >= LINGER_SECONDS):
+                return
+    if left := working():
+        logger.warning("%d requests are cut off after %g s (drain_timeout)", left, seconds)
+
+
+async def serve_until_signal(
+    opening: AbstractAsyncContextManager[ServedReplica], task_status: trio.TaskStatus[ServedReplica]
+) -> None:
+    # Signals are caught from before the replica is listed until it has drained.
+    with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
+        async with open_hidden_nursery() as nursery:
+
+            async def cancel_on_signal() -> None:
+                async for number in signals:
+                    logger.info("shutting down on %s", signal.Signals(number).name)
+                    serving.cancel()
+
+            nursery.start_soon(cancel_on_signal)
+            with trio.CancelScope() as serving:
+                async with opening as served:
+                    task_status.started(served)
+                    await trio.sleep_forever()

@@ -1,0 +1,127 @@
+"""Running a gRPC server as a replica, from its start to its last call."""
+
+from collections.abc import AsyncIterator, Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from typing import Any
+
+import grpc
+import trio
+
+from ..._core.arguments import check_seconds
+from ..._core.source import Source
+from .._lifecycle import (
+    ServedReplica,
+    bracketed,
+    describe,
+    drain,
+    open_served,
+    serve_until_signal,
+)
+from ._bridge import Blocking
+from ._interceptor import ReplicaInterceptor
+from ._transport import Options, check_address
+
+#: Workers are started as calls need them, and it is the capacity that bounds the calls.
+_MOST_WORKERS = 2**16
+
+#: How long the replies of finished handlers get to leave.
+_FLUSH_SECONDS = 1.0
+
+
+def open_replica(
+    source: Source,
+    service: str,
+    add_handlers: Callable[[grpc.Server], object],
+    *,
+    id: str | None = None,
+    bind: str = "127.0.0.1",
+    port: int = 0,
+    address: str | None = None,
+    credentials: grpc.ServerCredentials | None = None,
+    interceptors: Iterable[grpc.ServerInterceptor] = (),
+    options: Options = (),
+    ttl: float = 10,
+    drain_timeout: float = 30,
+    **fields: Any,
+) -> AbstractAsyncContextManager[ServedReplica]:
+    """Run a gRPC server as a replica of a service, for the length of an ``async with`` block.
+
+    Entering starts the server, with a :class:`ReplicaInterceptor` and a worker thread for each
+    call under way, and registers. Leaving, by cancellation too, deregisters, refuses new calls as
+    draining, waits for those under way, and stops the server.
+
+    Args:
+        source: Where to register.
+        service: The service's name.
+        add_handlers: Called with the server before it starts, as in
+            ``partial(add_SearchServicer_to_server, Search())``.
+        id: The replica's id. The default is random.
+        bind: The address to listen on.
+        port: The port to listen on; 0 picks one.
+        address: The ``host:port`` by which routers reach it, where that is not ``bind``.
+            ``{port}`` in it stands for the port.
+        credentials: Serve TLS, as from :func:`grpc.ssl_server_credentials`.
+        interceptors: Further interceptors.
+        options: grpcio's server options.
+        ttl: Seconds for which it stays listed if it dies.
+        drain_timeout: Seconds after which calls still under way are cancelled. A handler that
+            does not notice runs on, since a thread cannot be stopped.
+        fields: Further fields of the :class:`Replica`, such as ``max_ongoing_requests``.
+
+    Raises:
+        OSError: The address cannot be listened on.
+    """
+    replica = describe(id, bind, address, "", fields)
+    check_address(replica.address.replace("{port}", "1"))
+    check_seconds(drain_timeout, "drain_timeout")
+    if isinstance(port, bool) or not isinstance(port, int) or not 0 <= port <= 65535:
+        raise ValueError(f"port must be a whole number from 0 to 65535, not {port!r}")
+    admission = ReplicaInterceptor(replica.max_ongoing_requests)
+
+    @asynccontextmanager
+    async def open_server() -> AsyncIterator[int]:
+        workers = ThreadPoolExecutor(_MOST_WORKERS, f"replica {replica.id}")
+        # By default, a second server on a port in use shares it, and takes the first one's calls.
+        settings = list({"grpc.so_reuseport": 0, **dict(options)}.items())
+        server = grpc.server(workers, interceptors=[admission, *interceptors], options=settings)
+        add_handlers(server)
+        bound = _listen(server, f"{bracketed(bind)}:{port}", credentials)
+        server.start()
+        try:
+            yield bound
+            await drain(admission, drain_timeout, working=lambda: admission.queue_length)
+        finally:
+            with trio.CancelScope(shield=True):
+                await Blocking(server.stop(_FLUSH_SECONDS).wait).done.wait()
+            workers.shutdown(wait=False)
+            admission._answering.shutdown(wait=False)
+
+    return open_served(source, service, replica, ttl, admission, open_server())
+
+
+async def serve_replica(
+    source: Source,
+    service: str,
+    add_handlers: Callable[[grpc.Server], object],
+    *,
+    task_status: trio.TaskStatus[ServedReplica] = trio.TASK_STATUS_IGNORED,
+    **options: Any,
+) -> None:
+    """Run :func:`open_replica` until SIGTERM or SIGINT, and return once it has drained.
+
+    It must run on the main thread. With ``nursery.start``, it gives the :class:`ServedReplica`.
+    """
+    await serve_until_signal(open_replica(source, service, add_handlers, **options), task_status)
+
+
+def _listen(server: grpc.Server, address: str, credentials: grpc.ServerCredentials | None) -> int:
+    try:
+        if credentials is None:
+            return server.add_insecure_port(address)
+        return server.add_secure_port(address, credentials)
+    except RuntimeError as error:
+        raise OSError(
+            f"cannot listen on {address}: the port is in use, the address is not this machine's, "
+            "or the credentials are unusable"
+        ) from error

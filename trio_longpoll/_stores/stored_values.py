@@ -1,12 +1,12 @@
 """Values on their way into a store, and out of it."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import attrs
 
 from .._core.errors import LimitError
-from .._core.source import Publish
-from .._wire.limits import DEEPEST, encode_key
+from .._wire.limits import DEEPEST
 from .._wire.values import decode, encode_value
 
 
@@ -17,12 +17,10 @@ class StoredValue:
     value: Any
 
 
-def store_values(publish: Publish) -> dict[str, StoredValue]:
-    """Encode the values of a publish, refusing any key or value that would not come back."""
-    for key in (*publish.remove, *publish.expect):
-        encode_key(key)
+def store_values(updates: Mapping[str, Any]) -> dict[str, StoredValue]:
+    """Encode the values of a publish, refusing any that would not come back."""
     stored = {}
-    for key, value in publish.updates.items():
+    for key, value in updates.items():
         json = encode_value(key, value)
         try:
             stored[key] = StoredValue(json, decode(json))

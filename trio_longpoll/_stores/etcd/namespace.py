@@ -6,9 +6,9 @@ import zlib
 
 import msgspec
 
+from ..._core.arguments import check_key
 from ..._core.errors import LeaseLostError
 from ..._core.snapshots import new_life
-from ..._wire.limits import encode_key
 from ..errors import StoreError
 from .member import Request
 
@@ -28,14 +28,14 @@ class Namespace:
             raise ValueError("namespace must not be empty; use a prefix such as 'my-app/'")
         self.name = name
         #: The namespace itself, which no key can collide with, since no key is empty.
-        self.marker_key = encode_key(name)
+        self.marker_key = check_key(name).encode()
         # UTF-8 has no byte 0xff, so the last one can always be raised.
         end = self.marker_key[:-1] + bytes([self.marker_key[-1] + 1])
         self.everything: Request = {"key": self.marker_key, "range_end": end}
         self._lease_tag = 0x4000 | zlib.crc32(self.marker_key) & 0x3FFF
 
     def stored_key(self, key: str) -> bytes:
-        return self.marker_key + encode_key(key)
+        return self.marker_key + key.encode()
 
     def key_of(self, stored_key: bytes) -> str:
         """Raises ValueError if it is not UTF-8."""

@@ -49,7 +49,7 @@ class SQLiteSource(Source):
         self._limiter = trio.CapacityLimiter(1)
 
     async def _publish(self, publish: Publish) -> str:
-        values = store_values(publish)
+        values = store_values(publish.updates)
         return await self._request(lambda group: group.publish(publish, values))
 
     async def _grant(self, ttl: float) -> tuple[str, float]:

@@ -2,9 +2,7 @@
 
 import trio
 
-
-def values(batch):
-    return {key: update.value for key, update in batch.changed.items()}
+from tests.support.batches import values
 
 
 async def state_of(source):

@@ -5,6 +5,8 @@ from functools import partial
 
 import trio
 
+from tests.support.batches import until
+
 
 class Proxy:
     def __init__(self, port):
@@ -15,7 +17,6 @@ class Proxy:
         self.on_request = None
         #: The next request for this path reaches etcd, and its connection is then cut.
         self.lose_reply = None
-        self.refusing = False
         self._port = port
         self._scopes = set()
         self._watches = set()
@@ -34,9 +35,7 @@ class Proxy:
             event.set()
 
     async def wait_for_watch(self):
-        with trio.fail_after(30):
-            while not self._watches:  # noqa: ASYNC110
-                await trio.sleep(0.01)
+        await until(lambda: self._watches)
 
     async def carry(self, client):
         path = None
@@ -53,8 +52,6 @@ class Proxy:
                     await server.send_all(data)
             scope.cancel()
 
-        if self.refusing:
-            return
         async with (
             await trio.open_tcp_stream("127.0.0.1", self._port) as server,
             trio.open_nursery() as nursery,

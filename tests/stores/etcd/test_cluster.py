@@ -5,6 +5,7 @@ import pytest
 import trio
 
 from tests.stores.states import first_batch, state_of, wait_for_state
+from tests.support.batches import until
 from tests.support.etcd import run_etcd
 from tests.support.programs import free_port
 from trio_longpoll import SourceUnavailableError, open_etcd
@@ -84,9 +85,7 @@ async def test_a_member_without_its_quorum_takes_no_write_and_the_source_recover
         await source.publish({"a": 1})
         for member in others:
             member.kill()
-        with trio.fail_after(30):
-            while "no leader" not in caplog.text:  # noqa: ASYNC110
-                await trio.sleep(0.05)
+        await until(lambda: "no leader" in caplog.text)
         source._cluster.timeout = 0.5
         with pytest.raises(SourceUnavailableError, match="quorum") as caught:
             await source.publish({"a": 2})

@@ -1,7 +1,8 @@
 import pytest
 import trio
 
-from tests.stores.states import first_batch, state_of, values, wait_for_state
+from tests.stores.states import first_batch, state_of, wait_for_state
+from tests.support.batches import values
 from trio_longpoll import ConflictError, open_etcd
 from trio_longpoll._stores.etcd import reading
 

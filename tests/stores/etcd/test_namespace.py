@@ -4,7 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.stores.states import state_of, values, wait_for_state
+from tests.stores.states import state_of, wait_for_state
+from tests.support.batches import values
 from trio_longpoll import ConflictError, LeaseLostError, StoreError, open_etcd
 
 SAMPLE = json.loads(Path(__file__).with_name("format-1.json").read_bytes())

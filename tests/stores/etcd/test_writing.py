@@ -170,11 +170,11 @@ async def test_a_cancelled_publish_applies_wholly_or_not_at_all(open_source):
     async def check(step, finished):
         await source.publish({"later": step})
         state = await state_of(source)
-        assert state.get("a") == state.get("b")
-        assert not finished or state["a"] == step
+        assert all((f"a{each}" in state) == (f"b{each}" in state) for each in range(step + 1))
+        assert f"a{step}" in state or not finished
 
     async with open_source() as source:
-        await cancel_at_every_checkpoint(lambda n: source.publish({"a": n, "b": n}), check)
+        await cancel_at_every_checkpoint(lambda n: source.publish({f"a{n}": n, f"b{n}": n}), check)
 
 
 async def test_a_cancelled_lease_leaves_no_key(open_source):

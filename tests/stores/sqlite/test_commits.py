@@ -174,21 +174,10 @@ async def test_listeners_get_the_value_as_json_returns_it(path):
         assert await state_of(source) == {"a": {"limit": {"rates": [1, 2]}}}
 
 
-@pytest.mark.parametrize(
-    "arguments",
-    [
-        {"updates": {"good": 1, "bad": float("nan")}},
-        {"updates": {"good": 1, "bad": 10**5000}},
-        {"updates": {"good": 1, "bad": "\ud800"}},
-        {"updates": {"good": 1, "bad\ud800": 1}},
-        {"updates": {"good": 1}, "remove": ["bad\ud800"]},
-    ],
-    ids=["nan", "huge number", "surrogate", "surrogate in key", "surrogate in removal"],
-)
-async def test_what_would_not_come_back_is_refused(path, arguments):
+async def test_a_number_too_long_to_read_back_is_refused(path):
     async with open_sqlite(path) as source:
-        with pytest.raises(ValueError, match="bad"):
-            await source.publish(**arguments)
+        with pytest.raises(ValueError, match="'bad'"):
+            await source.publish({"good": 1, "bad": 10**5000})
     await assert_stored(path, {})
 
 

@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 import trio
 
-from tests.stores.states import first_batch, state_of, values
+from tests.stores.states import first_batch, state_of
+from tests.support.batches import values
 from trio_longpoll import ConflictError, open_sqlite
 from trio_longpoll._core.changes import KEPT_LIVES, KEPT_REMOVALS
 from trio_longpoll._core.source import Publish

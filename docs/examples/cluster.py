@@ -206,8 +206,12 @@ async def start_server(nursery: trio.Nursery, etcd_urls: list[str]) -> tuple[str
     command = sys.executable, __file__, "serve", *etcd_urls
     process = await start(nursery, *command, stdout=subprocess.PIPE)
     assert process.stdout is not None
+    line = b""
     async with process.stdout:
-        return (await process.stdout.receive_some()).decode().strip(), process
+        async for data in process.stdout:
+            if (line := line + data).endswith(b"\n"):
+                return line.decode().strip(), process
+    raise RuntimeError("a server has failed to start")
 
 
 def free_url() -> str:

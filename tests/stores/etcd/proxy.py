@@ -17,6 +17,8 @@ class Proxy:
         self.on_request = None
         #: The next request for this path reaches etcd, and its connection is then cut.
         self.lose_reply = None
+        #: Drop requests without a word.
+        self.silent = False
         self._port = port
         self._scopes = set()
         self._watches = set()
@@ -49,7 +51,8 @@ class Proxy:
                         self.paths.append(path)
                         if self.on_request:
                             self.on_request(path)
-                    await server.send_all(data)
+                    if not self.silent:
+                        await server.send_all(data)
             scope.cancel()
 
         async with (

@@ -9,6 +9,8 @@ from tests.support.batches import until
 from tests.support.etcd import run_etcd
 from tests.support.programs import free_port
 from trio_longpoll import SourceUnavailableError, open_etcd
+from trio_longpoll._core.backoff import Backoff
+from trio_longpoll._stores.etcd.cluster import SUSPECT_SECONDS
 
 
 @pytest.fixture(scope="module")
@@ -77,6 +79,22 @@ async def test_a_frozen_member_is_left_for_another(
         assert source.statistics().resyncs == 0
 
 
+async def test_a_lease_shorter_than_the_timeout_outlives_a_silent_member(
+    etcd, namespace, first_url_first, rare_checks, proxy
+):
+    async with (
+        open_etcd(proxy.url, etcd.url, namespace=namespace, timeout=600) as source,
+        source.lease(60) as lease,
+    ):
+        proxy.silent = True
+        with trio.move_on_after(SUSPECT_SECONDS * 1.2) as first_try:
+            await source._renew(lease.id)
+        assert first_try.cancelled_caught
+        with trio.fail_after(30):
+            assert await source._renew(lease.id) == 60
+        proxy.cut()
+
+
 async def test_a_member_without_its_quorum_takes_no_write_and_the_source_recovers(
     cluster, namespace, caplog
 ):
@@ -99,27 +117,42 @@ async def test_a_member_without_its_quorum_takes_no_write_and_the_source_recover
         assert source.statistics().resyncs == 0
 
 
+def restore(etcd, backup, token="etcd-cluster"):
+    (member,) = etcd.members
+    etcd.kill()
+    shutil.rmtree(member.data)
+    etcd.ctl(
+        *("snapshot", "restore", backup, f"--data-dir={member.data}"),
+        *(f"--name={member.name}", f"--initial-cluster={etcd.peers}"),
+        *(f"--initial-advertise-peer-urls={member.peer_url}", f"--initial-cluster-token={token}"),
+    )
+    etcd.start()
+
+
 @pytest.mark.parametrize("token", ["etcd-cluster", "another"], ids=["same id", "new id"])
 async def test_a_restored_cluster_starts_a_new_life(alone, tmp_path, token):
-    (member,) = alone.members
     async with open_etcd(alone.url) as source:
         await source.publish({"a": 1})
         alone.ctl("snapshot", "save", tmp_path / "backup")
         lost = [await source.publish({"a": 2, "b": value}) for value in range(3)]
-        alone.kill()
-        shutil.rmtree(member.data)
-        alone.ctl(
-            *("snapshot", "restore", tmp_path / "backup", f"--data-dir={member.data}"),
-            *(f"--name={member.name}", f"--initial-cluster={alone.peers}"),
-            *(
-                f"--initial-advertise-peer-urls={member.peer_url}",
-                f"--initial-cluster-token={token}",
-            ),
-        )
-        alone.start()
+        restore(alone, tmp_path / "backup", token)
         await wait_for_state(source, {"a": 1})
         assert not {await source.publish({"c": value}) for value in range(3)} & set(lost)
         assert (await first_batch(source, lost[0])).reset
+
+
+async def test_a_restore_is_noticed_though_a_publish_makes_up_the_lost_revision(
+    alone, tmp_path, caplog
+):
+    async with open_etcd(alone.url) as source:
+        alone.ctl("snapshot", "save", tmp_path / "backup")
+        await source.publish({"lost": 1})
+        source._feed._backoff = Backoff(1000, 1000)
+        restore(alone, tmp_path / "backup")
+        await until(lambda: "lost the watch" in caplog.text)
+        source._feed._backoff = Backoff(0.1, 0.1)
+        await source.publish({"a": 1})
+        await wait_for_state(source, {"a": 1})
 
 
 async def test_a_replaced_cluster_gives_a_reset_though_its_revisions_repeat(alone):

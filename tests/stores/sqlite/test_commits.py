@@ -4,6 +4,7 @@ from contextlib import closing
 from functools import partial
 
 import attrs
+import msgspec
 import outcome
 import pytest
 import trio
@@ -174,10 +175,15 @@ async def test_listeners_get_the_value_as_json_returns_it(path):
         assert await state_of(source) == {"a": {"limit": {"rates": [1, 2]}}}
 
 
-async def test_a_number_too_long_to_read_back_is_refused(path):
+class Verbatim(msgspec.Struct):
+    json: msgspec.Raw
+
+
+@pytest.mark.parametrize("value", [10**5000, Verbatim(msgspec.Raw(b"{"))], ids=["long", "raw"])
+async def test_a_value_that_could_not_be_read_back_is_refused(path, value):
     async with open_sqlite(path) as source:
         with pytest.raises(ValueError, match="'bad'"):
-            await source.publish({"good": 1, "bad": 10**5000})
+            await source.publish({"good": 1, "bad": value})
     await assert_stored(path, {})
 
 

@@ -52,6 +52,9 @@ class Feed(Demand):
         self._progress = trio.lowlevel.ParkingLot()
         self._lost = False
         self._backoff = Backoff(0.1, 2)
+        self._pause = trio.CancelScope()
+        #: A life in which etcd was caught repeating a revision.
+        self._repeating = ""
 
     # For listeners and writers
 
@@ -66,11 +69,24 @@ class Feed(Demand):
     def check_soon(self) -> None:
         self._check_wanted.set()
 
+    def newest_revision(self) -> int:
+        return max(self._changes.position, self._floor)
+
+    def note_repeat(self, life: str) -> None:
+        """A write has got a revision that its life had before. Later writes would hide that."""
+        self._repeating = life
+        self.check_soon()
+
     async def catch_up(self, life: str, revision: int, seconds: float) -> None:
         """Hold new readers back until the copy has a revision, and wait a while for that."""
-        if life == self._changes.life:
+        self._pause.cancel()  # etcd has just answered, so a lost watch need not wait.
+        old_life = self._changes.life
+        if life == old_life != self._repeating:
             self._floor = max(self._floor, revision)
-        await self.wait_until(lambda: self.is_ready((), revision), seconds)
+            await self.wait_until(lambda: self.is_ready((), revision), seconds)
+        else:
+            self.check_soon()
+            await self.wait_until(lambda: self._changes.life != old_life, seconds)
 
     async def wait_until(self, condition: Callable[[], bool], seconds: float) -> bool:
         with trio.move_on_after(seconds):
@@ -110,7 +126,8 @@ class Feed(Demand):
                     level = logging.DEBUG if self._lost else logging.WARNING
                     logger.log(level, "lost the watch on %r: %s", self._namespace.name, error)
                     self._lost = True
-                await trio.sleep(self._backoff.next_delay())
+                with trio.CancelScope() as self._pause:
+                    await trio.sleep(self._backoff.next_delay())
         except (AuthError, StoreError) as error:
             self._hub.fail(error)
         finally:
@@ -146,13 +163,13 @@ class Feed(Demand):
 
     async def _read_head(self, member: Member | None) -> Head:
         """Read where the namespace stands, and make sure that the copy leads there."""
-        known = max(self._changes.position, self._floor)
+        known = self.newest_revision()
         head = await read_head(self._cluster, self._namespace, member)
         if head.life != self._changes.life:
             raise StartOverError("its marker or its cluster has changed")
-        if head.revision < known:
+        if head.revision < known or head.life == self._repeating:
             await self._end_life(head)
-            raise StartOverError(f"etcd has gone back from revision {known} to {head.revision}")
+            raise StartOverError(f"etcd has gone back to before revision {known}")
         return head
 
     async def _end_life(self, head: Head) -> None:
@@ -183,7 +200,7 @@ class Feed(Demand):
             started = trio.current_time()
             await self._check(watch)
             # etcd reads the whole namespace for a check: keep that to a small part of its time.
-            pause = max(QUIET_SECONDS, min(20 * (trio.current_time() - started), 30))
+            pause = max(QUIET_SECONDS, min(20 * (trio.current_time() - started), 10))
 
     async def _check(self, watch: Watch) -> None:
         """Bring the copy to etcd's present revision, or raise."""

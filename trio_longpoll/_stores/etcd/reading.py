@@ -1,5 +1,6 @@
 """Reading a namespace: its marker, its keys at one revision, and its recent past."""
 
+import heapq
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -18,6 +19,9 @@ PAGE_BYTES = 4 * 1024 * 1024
 
 #: etcd sends a watch that is behind this many revisions at a time (``watchBatchMaxRevs``).
 REVISIONS_A_REPLY = 1000
+#: The past comes with its values, so it reaches back from the last write by this much at most.
+RECALLED_REVISIONS = 500
+RECALLED_KEYS = 5000
 #: etcd reads every revision since a watch's start, in the namespace or not, so it cannot be far.
 OLDEST_RECALLED = 10_000
 RECALL_SECONDS = 3.0
@@ -76,8 +80,13 @@ async def recall(
     A read shows no removals, and without them every client that comes from another server would
     need a reset. If the past cannot be had quickly, the earlier revision is ``revision`` itself.
     """
-    newest = max(each.mod_revision for each in found)
-    since = max(found[0].mod_revision, newest - REVISIONS_A_REPLY // 2, revision - OLDEST_RECALLED)
+    newest, *older = heapq.nlargest(RECALLED_KEYS, (each.mod_revision for each in found))
+    since = max(
+        found[0].mod_revision,  # The life began there.
+        min(older, default=0) if len(found) > RECALLED_KEYS else 0,
+        newest - RECALLED_REVISIONS,
+        revision - OLDEST_RECALLED,
+    )
     with trio.move_on_after(RECALL_SECONDS), suppress(SourceUnavailableError):
         # A watch with nothing to tell is silent, so it has to cover a change that we know of.
         while since <= newest and since < revision:

@@ -52,7 +52,8 @@ class EtcdSource(Source):
         if publish.lease_id is not None and not publish.updates:
             await self._ask_about_lease("lease/timetolive", publish.lease_id)
         while True:
-            marker = self._feed.copy.marker
+            marker, life = self._feed.copy.marker, self._hub.changes.life
+            known = self._feed.newest_revision()
             expected = self._expected_revisions(publish.expect)
             try:
                 reply = await self._cluster.write(self._transaction(marker, expected, operations))
@@ -63,6 +64,8 @@ class EtcdSource(Source):
                 changed = bool(publish.updates) or any(
                     each["response_delete_range"].deleted for each in reply.responses
                 )
+                if reply.header.revision < known + changed:
+                    self._feed.note_repeat(life)
                 return await self._catch_up(marker, reply, on_watch=changed)
             markers, *found = (each["response_range"].kvs for each in reply.responses)
             if markers and markers[0].value == marker:

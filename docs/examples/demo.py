@@ -13,7 +13,6 @@ from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
-from typing import Any
 
 import trio
 
@@ -29,16 +28,16 @@ async def open_program(name: str, *arguments: str) -> AsyncIterator[trio.Process
     """Run a program from this folder, and see to it that it is gone when the block ends."""
     command = [sys.executable, str(Path(__file__).with_name(name)), *arguments]
     # Shielded, so that no process starts unseen. In a group of its own, so that Ctrl-C reaches
-    # only the demo, which stops the replicas before the server that they are registered with.
+    # only the demo, and a program that is still starting prints no traceback.
     with trio.CancelScope(shield=True):
         process = await trio.lowlevel.open_process(command, stdout=subprocess.PIPE, process_group=0)
     try:
         yield process
-    finally:
-        process.terminate()
-        with trio.move_on_after(3, shield=True):
+        process.terminate()  # A replica deregisters and drains.
+        with trio.move_on_after(3):
             await process.wait()
-        process.kill()
+    finally:
+        process.kill()  # On Ctrl-C at once: whatever started the demo may not wait for it long.
         with trio.CancelScope(shield=True):
             await process.wait()
 

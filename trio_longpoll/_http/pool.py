@@ -295,6 +295,9 @@ class Connection:
         self._unparsed = 0
         self._reusable = self._parser.should_keep_alive()
         self._complete = self._head_only
+        if self._head_only and self._parser.get_http_version() == "1.1":
+            # With no length given, the parser expects a body that lasts until the close.
+            self._reusable = b"close" not in (self.header(b"connection") or b"").lower()
 
     def on_body(self, data: bytes) -> None:
         if self._complete:

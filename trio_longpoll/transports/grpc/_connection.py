@@ -7,6 +7,7 @@ from typing import Any
 import grpc
 import trio
 
+from ..._core.guard import Guard
 from ..._routing.errors import ReplicaUnavailableError
 from ..._routing.replica import Replica
 from ..._routing.transport import Reply
@@ -40,8 +41,10 @@ class GRPCConnection:
         self._completions = Completions()
         self._token = new_token()
         self._metadata = ((TOKEN, self._token),)
+        self._guard = Guard("gRPC connection")
 
     async def aclose(self) -> None:
+        self._guard.closed = True
         self._completions.close()
         # Closing waits for grpcio's thread to have seen every call end.
         await Blocking(self._channel.close).done.wait()
@@ -73,6 +76,7 @@ class GRPCConnection:
         self, request: Request, /
     ) -> AsyncIterator[Reply[trio.abc.ReceiveChannel[Any]]]:
         await trio.lowlevel.checkpoint_if_cancelled()
+        self._guard.check()
         call = self._channel.unary_stream(request.method)(
             encode(request), _time_left(), self._metadata + request.metadata
         )
@@ -96,6 +100,7 @@ class GRPCConnection:
         report = self._find_report(call.trailing_metadata())
         if code is grpc.StatusCode.OK:
             return None if report is None else report[1]
+        self._guard.check()  # Closing the channel has cancelled the call.
         if report is not None:
             raise_if_refused(*report)
         elif code is grpc.StatusCode.UNAVAILABLE:
@@ -116,6 +121,7 @@ class GRPCConnection:
         wait_for_ready: bool = False,
     ) -> Any:
         await trio.lowlevel.checkpoint_if_cancelled()
+        self._guard.check()
         call = self._channel.unary_unary(method).future(
             message, seconds, self._metadata + metadata, wait_for_ready=wait_for_ready
         )

@@ -145,6 +145,7 @@ class Cycle:
             self._end()
 
     async def _receive(self) -> Message:
+        await trio.lowlevel.checkpoint_if_cancelled()  # Starlette polls so, and must lose no body.
         if (first := self._first) is not None:
             self._first = None
             return first
@@ -168,11 +169,7 @@ class Cycle:
             if self._reading is not None:
                 self._flush_head_soon()
         elif kind == "http.response.body" and self._status:
-            try:
-                await self._write(message.get("body", b""), message.get("more_body", False))
-            except (trio.BrokenResourceError, trio.ClosedResourceError) as error:
-                self._abandon()
-                raise CallerGoneError(f"the connection to the caller is lost: {error}") from error
+            await self._write(message.get("body", b""), message.get("more_body", False))
         else:
             expected = "http.response.body" if self._status else "http.response.start"
             raise RuntimeError(f"the app sent {kind!r} where ASGI expects {expected!r}")
@@ -210,12 +207,18 @@ class Cycle:
         if not exchange.started:
             exchange.start(self._status, self._headers, length=length)
         exchange.write(body)
+        self._finishing = not more
+        try:
+            await (exchange.flush() if more else exchange.finish())
+        except (trio.BrokenResourceError, trio.ClosedResourceError) as error:
+            self._abandon()
+            raise CallerGoneError(f"the connection to the caller is lost: {error}") from error
+        except trio.Cancelled:
+            self._abandon()  # Part of the data has gone, so no more can follow it.
+            raise
         if more:
-            await exchange.flush()
             await trio.lowlevel.checkpoint()  # A fast stream must not starve other requests.
         else:
-            self._finishing = True
-            await exchange.finish()
             self._end()
 
     # On a task of its own

@@ -1,0 +1,345 @@
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import asynccontextmanager
+from functools import partial
+
+import grpc
+import pytest
+import trio
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, wrappers_pb2
+
+from tests.transports.work import add_methods, grpc_request, until
+from trio_longpoll import Replica, ReplicaBusyError, ReplicaUnavailableError, open_host
+from trio_longpoll.transports.grpc import GRPCTransport, ReplicaInterceptor, Request, open_replica
+from trio_longpoll.transports.grpc._bridge import Completions
+
+UNAVAILABLE = grpc.StatusCode.UNAVAILABLE
+
+
+@asynccontextmanager
+async def connect_to_server(*interceptors, transport=None, workers=4, add=None, **methods):
+    """A connection to a server made with grpcio alone."""
+    with ThreadPoolExecutor(workers) as pool:
+        server = grpc.server(pool, interceptors=interceptors)
+        (add or partial(add_methods, **methods))(server)
+        replica = Replica("a", f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}")
+        server.start()
+        try:
+            async with (transport or GRPCTransport()).connect(replica) as connection:
+                yield connection
+        finally:
+            server.stop(None)
+
+
+def echo(body, context):
+    return body
+
+
+def aborting(code, details="no", trailers=()):
+    def abort(body, context):
+        context.set_trailing_metadata(trailers)
+        context.abort(code, details)
+
+    return abort
+
+
+async def test_a_plain_server_is_a_replica_that_cannot_tell_its_queue_length():
+    async with connect_to_server(unary=[echo]) as connection:
+        assert await connection.probe() is None
+        reply = await connection.call(grpc_request("echo", b"hi"))
+    assert (reply.value, reply.queue_length) == (b"hi", None)
+
+
+@pytest.mark.parametrize(
+    "name", ["RESOURCE_EXHAUSTED", "DEADLINE_EXCEEDED", "CANCELLED", "INTERNAL"]
+)
+async def test_other_statuses_are_the_applications_even_with_anothers_report(name):
+    abort = aborting(grpc.StatusCode[name], trailers=[("replica-report", "0123456789ab busy 7")])
+    async with connect_to_server(unary=[abort]) as connection:
+        with pytest.raises(grpc.RpcError) as caught:
+            await connection.call(grpc_request("abort"))
+    assert caught.value.code().name == name
+
+
+async def test_unavailable_from_a_plain_server_may_have_run_whatever_its_words():
+    abort = aborting(UNAVAILABLE, "failed to connect to all addresses; last error: refused")
+    async with connect_to_server(unary=[abort]) as connection:
+        with pytest.raises(ReplicaUnavailableError, match="replica 'a'") as caught:
+            await connection.call(grpc_request("abort"))
+    assert caught.value.maybe_ran
+
+
+async def test_unavailable_that_a_handler_passes_on_is_the_applications():
+    abort = aborting(UNAVAILABLE, trailers=[("replica-report", "x draining 0"), ("why", "db")])
+    async with connect_to_server(ReplicaInterceptor(), unary=[abort]) as connection:
+        with pytest.raises(grpc.RpcError) as caught:
+            await connection.call(grpc_request("abort"))
+    assert caught.value.code() is UNAVAILABLE
+    assert dict(caught.value.trailing_metadata())["why"] == "db"
+
+
+async def test_a_stream_gives_its_metadata_its_messages_and_then_its_error():
+    def tell(body, context):
+        given = dict(context.invocation_metadata())
+        context.send_initial_metadata([("user", given["user"]), ("id-bin", given["id-bin"])])
+        yield b""
+        context.abort(UNAVAILABLE, "gone")
+
+    request = grpc_request("tell", metadata={"User": "u1", "id-bin": b"\xff", "replica-token": "x"})
+    async with (
+        connect_to_server(streaming=[tell]) as connection,
+        connection.stream(request) as reply,
+    ):
+        assert reply.value.head == (("user", "u1"), ("id-bin", b"\xff"))
+        assert await reply.value.receive() == b""
+        with pytest.raises(ReplicaUnavailableError, match="gone"):
+            await reply.value.receive()
+
+
+async def test_a_call_of_a_streaming_method_that_sends_nothing_is_an_error():
+    def nothing(body, context):
+        yield from ()
+
+    async with connect_to_server(streaming=[nothing]) as connection:
+        with pytest.raises((ValueError, grpc.RpcError)):
+            await connection.call(grpc_request("nothing"))
+
+
+async def test_protobuf_replies_have_the_declared_or_the_given_type():
+    file = descriptor_pb2.FileDescriptorProto(name="work.proto", package="test", syntax="proto3")
+    for name in ("Question", "Answer"):
+        file.message_type.add(name=name).field.add(name="text", number=1, type=9, label=1)
+    file.service.add(name="Work").method.add(
+        name="echo", input_type="Question", output_type="Answer"
+    )
+    pool = descriptor_pool.DescriptorPool()
+    pool.Add(file)
+    question = message_factory.GetMessageClass(pool.FindMessageTypeByName("test.Question"))(
+        text="q"
+    )
+    async with connect_to_server(unary=[echo]) as connection:
+        answer = (await connection.call(grpc_request("echo", question))).value
+        assert (answer.DESCRIPTOR.name, answer.text) == ("Answer", "q")
+        request = grpc_request("echo", question, reply_type=wrappers_pb2.StringValue)
+        assert (await connection.call(request)).value.value == "q"
+    with pytest.raises(ValueError, match="reply_type="):
+        grpc_request("other", question)
+
+
+async def test_the_callers_deadline_is_the_grpc_deadline():
+    def remaining(body, context):
+        return b"%d" % min(context.time_remaining(), 1e9)
+
+    async with connect_to_server(unary=[remaining]) as connection:
+        with trio.fail_after(1000):
+            assert 900 < int((await connection.call(grpc_request("remaining"))).value) < 1100
+        assert int((await connection.call(grpc_request("remaining"))).value) == 1e9
+
+
+async def test_a_deadline_is_a_cancellation_whichever_side_sees_it_first(work):
+    async with connect_to_server(add=work.add_handlers) as connection:
+        for _ in range(20):
+            with trio.move_on_after(0.01) as scope:
+                await connection.call(grpc_request("hold"))
+            assert scope.cancelled_caught
+
+
+async def test_unary_calls_take_no_thread_each(work, monkeypatch):
+    started = []
+    start = threading.Thread.start
+    monkeypatch.setattr(threading.Thread, "start", lambda self: (started.append(self), start(self)))
+    async with connect_to_server(unary=[echo], workers=1) as connection:
+        started.clear()
+        for _ in range(200):
+            await connection.call(grpc_request("echo"))
+        async with trio.open_nursery() as nursery:
+            for _ in range(200):
+                nursery.start_soon(connection.call, grpc_request("echo"))
+        # A call that ends before its callback is added lets the thread go, as under load some do.
+        assert len(started) < 100
+
+
+async def test_more_streams_can_wait_than_trio_allows_threads(host, work):
+    async def read():
+        async with connection.stream(grpc_request("drip")) as reply:
+            assert [chunk async for chunk in reply.value] == [b"1", b"2"]
+
+    trio.to_thread.current_default_thread_limiter().total_tokens = 1
+    async with (
+        connect_to_server(add=work.add_handlers) as connection,
+        trio.open_nursery() as nursery,
+    ):
+        for _ in range(3):
+            nursery.start_soon(read)
+            await work.expect("held")
+        await trio.to_thread.run_sync(int)
+        work.release()
+
+
+def test_a_completion_after_the_trio_run_has_ended_is_harmless(caplog):
+    future = Future()
+    future.set_running_or_notify_cancel()  # As a call whose cancellation is slow to take hold.
+
+    async def give_up():
+        completions = Completions()
+        with trio.move_on_after(0):
+            await completions.wait(future)
+        completions.close()
+
+    trio.run(give_up)
+    late = threading.Thread(target=future.set_result, args=[b""])
+    late.start()
+    late.join()
+    assert not caplog.records
+
+
+async def test_a_reply_past_the_limit_is_an_error_of_the_call_alone():
+    transport = GRPCTransport(max_response_bytes=1000)
+    async with connect_to_server(transport=transport, unary=[echo]) as connection:
+        with pytest.raises(grpc.RpcError, match="RESOURCE_EXHAUSTED"):
+            await connection.call(grpc_request("echo", bytes(2000)))
+
+
+async def test_a_call_that_outlives_its_connection_is_told_that_it_is_closed(host, work):
+    async def call():
+        for _ in range(2):
+            with pytest.raises(trio.ClosedResourceError):
+                await connection.call(grpc_request("hold"))
+
+    async with (
+        open_replica(host, "work", work.add_handlers) as served,
+        trio.open_nursery() as nursery,
+        GRPCTransport().connect(served.replica) as connection,
+    ):
+        nursery.start_soon(call)
+        await work.expect("held")
+    await work.expect("cancelled")
+
+
+async def test_a_replica_closing_an_idle_connection_fails_no_request(host, work, sockets):
+    options = {"grpc.max_connection_idle_ms": 50}
+    async with (
+        open_replica(host, "work", work.add_handlers, options=options) as served,
+        GRPCTransport().connect(served.replica) as connection,
+    ):
+        before = sockets()
+        for _ in range(3):
+            assert (await connection.call(grpc_request("echo", b"hi"))).value == b"hi"
+            await until(lambda: sockets() <= before)
+
+
+async def test_proxy_variables_are_ignored(monkeypatch):
+    listeners = await trio.open_tcp_listeners(0, host="127.0.0.1")
+    async with listeners[0] as proxy:
+        for name in ("grpc_proxy", "https_proxy", "http_proxy"):
+            monkeypatch.setenv(name, f"http://127.0.0.1:{proxy.socket.getsockname()[1]}")
+        for name in ("no_grpc_proxy", "no_proxy"):
+            monkeypatch.delenv(name, raising=False)
+        async with connect_to_server(unary=[echo]) as connection:
+            assert (await connection.call(grpc_request("echo", b"direct"))).value == b"direct"
+
+
+async def test_tls_checks_the_replicas_certificate(work, authority):
+    issued = authority.issue_cert("127.0.0.1")
+    pair = (issued.private_key_pem.bytes(), issued.cert_chain_pems[0].bytes())
+    trusting = GRPCTransport(credentials=grpc.ssl_channel_credentials(authority.cert_pem.bytes()))
+    doubting = GRPCTransport(credentials=grpc.ssl_channel_credentials())
+    credentials = grpc.ssl_server_credentials([pair])
+    async with (
+        open_host() as host,
+        open_replica(host, "work", work.add_handlers, credentials=credentials) as served,
+    ):
+        async with trusting.connect(served.replica) as connection:
+            assert (await connection.call(grpc_request("echo", b"hi"))).value == b"hi"
+        async with doubting.connect(served.replica) as connection:
+            with pytest.raises(ReplicaUnavailableError) as caught:
+                await connection.call(grpc_request("echo"))
+    assert not caught.value.maybe_ran
+
+
+async def test_calls_that_wait_for_a_worker_count_and_probes_do_not_wait(work):
+    interceptor = ReplicaInterceptor(2)
+    async with (
+        connect_to_server(interceptor, workers=1, add=work.add_handlers) as connection,
+        trio.open_nursery() as nursery,
+    ):
+        nursery.start_soon(connection.call, grpc_request("hold", b"first"))
+        await work.expect("held")
+        async with trio.open_nursery() as waiting:
+            waiting.start_soon(connection.call, grpc_request("echo", b"never started"))
+            await until(lambda: interceptor.queue_length == 2)
+            assert await connection.probe() == 2
+            with pytest.raises(ReplicaBusyError):
+                await connection.call(grpc_request("echo"))
+            waiting.cancel_scope.cancel()
+        await connection.probe()  # On the same connection, so the cancellation has arrived.
+        work.release()
+        await until(lambda: interceptor.queue_length == 0)
+
+
+async def test_every_kind_of_method_frees_its_slot_for_other_clients_too(host):
+    def push(body, context, send):
+        threading.Thread(target=lambda: (go.wait(60), send(body), send(None))).start()
+
+    def add_handlers(server):
+        methods = {
+            "join": grpc.stream_unary_rpc_method_handler(lambda parts, _: b"".join(parts)),
+            "relay": grpc.stream_stream_rpc_method_handler(lambda parts, _: parts),
+            "push": grpc.unary_stream_rpc_method_handler(push),
+            "parse": grpc.unary_unary_rpc_method_handler(echo, request_deserializer=int),
+        }
+        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("t", methods)])
+
+    def use(address):
+        with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
+            assert channel.stream_unary("/t/join")(iter([b"a", b"b"])) == b"ab"
+            assert list(channel.stream_stream("/t/relay")(iter([b"a", b"b"]))) == [b"a", b"b"]
+            pushed = channel.unary_stream("/t/push")(b"a")
+            while not served.queue_length:
+                time.sleep(0.001)
+            go.set()
+            assert list(pushed) == [b"a"]
+            for method, code in (("parse", "INTERNAL"), ("absent", "UNIMPLEMENTED")):
+                with pytest.raises(grpc.RpcError, match=code):
+                    channel.unary_unary(f"/t/{method}")(b"no number")
+
+    go = threading.Event()
+    push.experimental_non_blocking = True
+    async with open_replica(host, "work", add_handlers, max_ongoing_requests=1) as served:
+        await trio.to_thread.run_sync(use, served.replica.address)
+        await until(lambda: served.queue_length == 0)
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (partial(Request, "Find", b""), "in full"),
+        (partial(Request, "/a/b", "text"), "bytes or a protobuf"),
+        (partial(Request, "/a/b", b"", reply_type=str), "reply_type"),
+        (partial(Request, "/a/b", b"", metadata="a"), "mapping or pairs"),
+        (partial(Request, "/a/b", b"", metadata={"a b": "c"}), "key 'a b'"),
+        (partial(Request, "/a/b", b"", metadata={"a": "é"}), "printable ASCII"),
+        (partial(Request, "/a/b", b"", metadata={"a-bin": "c"}), "must be bytes"),
+        (partial(GRPCTransport, credentials="ca.pem"), "ssl_channel_credentials"),
+        (partial(ReplicaInterceptor, 0), "at least 1"),
+    ],
+)
+def test_a_bad_argument_is_named(make, cause):
+    with pytest.raises((TypeError, ValueError), match=cause):
+        make()
+
+
+@pytest.mark.parametrize("address", ["http://127.0.0.1:1", "127.0.0.1", "127.0.0.1:99999", "::1:5"])
+async def test_an_address_must_be_a_host_and_a_port(address):
+    with pytest.raises(ValueError, match="host:port"):
+        async with GRPCTransport().connect(Replica("a", address)):
+            pass
+
+
+def test_without_grpcio_the_import_says_how_to_install_it():
+    program = "import sys; sys.modules['grpc'] = None; import trio_longpoll.transports.grpc"
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert "pip install 'trio-longpoll[grpc]'" in result.stderr

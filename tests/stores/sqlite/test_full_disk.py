@@ -1,11 +1,13 @@
 import resource
 import sqlite3
+import sys
 from contextlib import closing, contextmanager
 
 import pytest
 import trio
 
 from tests.stores.states import state_of
+from tests.support.programs import require
 from trio_longpoll import LeaseLostError, SourceUnavailableError, StoreError, open_sqlite
 from trio_longpoll._core.source import Publish
 
@@ -55,6 +57,38 @@ async def test_a_full_disk_refuses_what_does_not_fit_and_harms_nothing(path, no_
         assert db.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
     async with open_sqlite(path) as source:
         assert (await source.get(prefixes=[""])).changed == wanted.changed
+
+
+FILLER = """
+import sys, trio, trio_longpoll
+
+async def main():
+    count = 0
+    async with trio_longpoll.open_sqlite(sys.argv[1]) as source:
+        try:
+            while True:
+                await source.publish({str(count): "x" * 10_000, "count": count + 1})
+                count += 1
+        except trio_longpoll.SourceUnavailableError as error:
+            print(error, error.maybe_applied)
+    await trio.Path(sys.argv[2]).unlink()
+    async with trio_longpoll.open_sqlite(sys.argv[1]) as source:
+        assert (await source.get("count")).changed["count"].value == count > 0
+        assert source.statistics().keys == count + 1
+
+trio.run(main)
+"""
+
+
+async def test_a_file_system_that_fills_up_keeps_every_acknowledged_publish(tmp_path):
+    # The mount exists for the child alone, and goes with it.
+    mount = 'mount -t tmpfs -o size=1m tmpfs "$0" && head -c 500000 /dev/zero >"$0/ballast"'
+    shell = [require("unshare"), "-rm", "sh", "-c", f'{mount} && exec "$@"', tmp_path]
+    if (await trio.run_process([*shell, "true"], check=False, capture_stderr=True)).returncode:
+        pytest.skip("this user cannot mount a tmpfs")
+    command = [*shell, sys.executable, "-c", FILLER, tmp_path / "state", tmp_path / "ballast"]
+    run = await trio.run_process(command, capture_stdout=True)
+    assert run.stdout.endswith(b"the disk is full; free some space False\n")
 
 
 async def test_opening_on_a_full_disk_says_so_and_harms_nothing(path):

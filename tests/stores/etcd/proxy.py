@@ -24,6 +24,9 @@ class Proxy:
         self._watches = set()
         self._held = {}
 
+    def count_connections(self):
+        return len(self._scopes)
+
     def cut(self):
         for scope in self._scopes:
             scope.cancel()

@@ -40,6 +40,18 @@ async def test_the_largest_publish_has_128_keys_and_expects_127(open_source):
         assert len(await state_of(source)) == 128
 
 
+async def test_a_burst_of_publishes_takes_a_bounded_number_of_connections(
+    namespace, proxy, rare_checks, monkeypatch
+):
+    monkeypatch.setattr("trio_longpoll._stores.etcd.cluster.WRITES_AT_ONCE", 4)
+    async with open_etcd(proxy.url, namespace=namespace) as source:
+        async with trio.open_nursery() as nursery:
+            for index in range(50):
+                nursery.start_soon(source.publish, {str(index): 1})
+        assert len(await state_of(source)) == 50
+        assert proxy.count_connections() <= 4 + 2  # The watch, and the check before it.
+
+
 async def test_a_conflict_names_its_keys_and_the_next_get_shows_why(open_source):
     async with open_source() as one, open_source() as other:
         first = await one.publish({"a": 1, "b": 1, "c": 1})

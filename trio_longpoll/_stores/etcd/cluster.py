@@ -18,6 +18,8 @@ Attempt = Callable[[Member, Connection], Awaitable[T]]
 
 #: A member that was silent for this long when its caller gave up is not asked first again.
 SUSPECT_SECONDS = 0.5
+#: Each takes a connection, and a burst of publishes must not use up anyone's file descriptors.
+WRITES_AT_ONCE = 128
 
 
 class Cluster:
@@ -39,6 +41,7 @@ class Cluster:
         # Waiting to be asked would not do: without a token, etcd may go by a certificate's name.
         self._token_due = credentials is not None
         self._authenticating = trio.Lock()
+        self._writes = trio.Semaphore(WRITES_AT_ONCE)
 
     def close(self) -> None:
         for member in self._members:
@@ -50,23 +53,34 @@ class Cluster:
 
     async def call(self, path: str, request: Request, *, only: Member | None = None) -> Reply:
         """Make a call that does no harm if it is made twice."""
-        return await self._ask(self._calling(path, request), repeatable=True, only=only)
+        return await self._ask(self._calling(path, request), self._deadline(), only=only)
 
     async def write(self, transaction: Request) -> Reply:
         """Make a transaction, which is sent again only if it certainly was not applied."""
-        return await self._ask(self._calling("kv/txn", transaction), repeatable=False)
+        deadline = self._deadline()
+        async with self._writes:  # First come, first served: those ahead end by our deadline.
+            return await self._ask(self._calling("kv/txn", transaction), deadline, repeatable=False)
 
     async def watch(self, request: Request) -> Watch:
         return await self._ask(
             lambda member, connection: member.watch(connection, request, self._token),
-            repeatable=True,
+            self._deadline(),
         )
+
+    def _deadline(self) -> float:
+        return trio.current_time() + self.timeout
 
     def _calling(self, path: str, request: Request) -> Attempt[Reply]:
         return lambda member, connection: member.call(connection, path, request, self._token)
 
-    async def _ask(self, attempt: Attempt[T], *, repeatable: bool, only: Member | None = None) -> T:
-        deadline = trio.current_time() + self.timeout
+    async def _ask(
+        self,
+        attempt: Attempt[T],
+        deadline: float,
+        *,
+        repeatable: bool = True,
+        only: Member | None = None,
+    ) -> T:
         backoff = Backoff(0.05, 0.5)
         reasons: dict[Member, str] = {}
         failures = 0
@@ -90,9 +104,8 @@ class Cluster:
             failures += 1
             if failures % len(self._members) == 0:
                 await trio.sleep_until(min(deadline, trio.current_time() + backoff.next_delay()))
-        raise SourceUnavailableError(
-            f"etcd is unavailable after {self.timeout:g} s: {'; '.join(reasons.values())}"
-        )
+        why = "; ".join(reasons.values()) or "earlier publishes took all of that time"
+        raise SourceUnavailableError(f"etcd is unavailable after {self.timeout:g} s: {why}")
 
     async def _ask_member(
         self, member: Member, attempt: Attempt[T], repeatable: bool, deadline: float

@@ -1,0 +1,230 @@
+"""Replicas whose behaviour a test sets, and the transport to them."""
+
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from typing import Any, Literal, TypeAlias, final, get_args
+
+import attrs
+import trio
+
+from .._core.host import Host
+from .._routing import (
+    Replica,
+    ReplicaBusyError,
+    ReplicaUnavailableError,
+    Reply,
+    StreamingConnection,
+)
+from .._routing.owner import check_callback
+from .._routing.protection import check_number
+from .._routing.replica import check_service, prefix_of, to_record
+
+State: TypeAlias = Literal["ready", "busy", "draining", "unavailable"]
+
+
+@final
+class ScriptedReplica:
+    """A replica made by :meth:`ScriptedReplicas.add`. Change its attributes at any time.
+
+    Attributes:
+        replica: Its record.
+        delay: The seconds that each call takes, or each chunk of a stream.
+        respond: Makes the response from the request. What it raises reaches the router as from a
+            transport, and a :class:`~trio_longpoll.Reply` can mark the response as ``failed``. For
+            a stream, a list is the chunks, and anything else is the only one.
+        requests: Every request that it has accepted, in order.
+        ongoing: The requests that it holds now.
+        most_ongoing: The most that it has held at once.
+    """
+
+    __slots__ = (
+        "_lost",
+        "_state",
+        "delay",
+        "most_ongoing",
+        "ongoing",
+        "replica",
+        "requests",
+        "respond",
+    )
+
+    def __init__(self, replica: Replica, delay: float, respond: Callable[[Any], Any]) -> None:
+        self.replica = replica
+        self.delay = delay
+        self.respond = respond
+        self.requests: list[Any] = []
+        self.ongoing = 0
+        self.most_ongoing = 0
+        self._state: State = "ready"
+        #: Shared by the requests accepted since it was last unavailable.
+        self._lost = trio.Event()
+
+    def __repr__(self) -> str:
+        return f"<ScriptedReplica {self.replica.id!r}, {self._state}, {self.ongoing} ongoing>"
+
+    @property
+    def state(self) -> State:
+        """What it does with calls and probes.
+
+        ``"ready"`` accepts calls up to its capacity. ``"busy"`` refuses them, as if other routers
+        had filled it. ``"draining"`` refuses them as one that is shutting down. ``"unavailable"``
+        cannot be reached, and loses the requests that it holds.
+        """
+        return self._state
+
+    @state.setter
+    def state(self, state: State) -> None:
+        if state not in get_args(State):
+            raise ValueError(f"state must be one of {get_args(State)}, not {state!r}")
+        self._state = state
+        if state == "unavailable":
+            self._lost.set()
+            self._lost = trio.Event()
+
+    def _queue_length(self) -> int:
+        full = self.replica.max_ongoing_requests
+        return full if self._state == "busy" else self.ongoing
+
+    def _check_reachable(self) -> None:
+        if self._state == "unavailable":
+            raise ReplicaUnavailableError(f"replica {self.replica.id!r} is unavailable", False)
+        if self._state == "draining":
+            raise ReplicaBusyError(self.ongoing, draining=True)
+
+    @contextmanager
+    def _accepting(self, request: Any) -> Iterator[trio.Event]:
+        self._check_reachable()
+        if self._queue_length() >= self.replica.max_ongoing_requests:
+            raise ReplicaBusyError(self._queue_length())
+        self.requests.append(request)
+        self.ongoing += 1
+        self.most_ongoing = max(self.most_ongoing, self.ongoing)
+        try:
+            yield self._lost
+        finally:
+            self.ongoing -= 1
+
+    async def _work(self, lost: trio.Event) -> None:
+        with trio.move_on_after(self.delay):
+            await lost.wait()
+        await trio.lowlevel.checkpoint_if_cancelled()
+        if lost.is_set():
+            raise ReplicaUnavailableError(f"replica {self.replica.id!r} was lost during the call")
+
+    def _reply_to(self, request: Any) -> Reply[Any]:
+        response = self.respond(request)
+        return response if isinstance(response, Reply) else Reply(response)
+
+    def _with_length(self, reply: Reply[Any]) -> Reply[Any]:
+        if reply.queue_length is not None:
+            return reply
+        return attrs.evolve(reply, queue_length=self._queue_length())
+
+
+@final
+class ScriptedReplicas:
+    """A transport whose replicas a test adds, scripts and removes. It uses no sockets.
+
+    Pass it to :func:`~trio_longpoll.open_router` as the transport, for any service of the host.
+    """
+
+    def __init__(self, host: Host) -> None:
+        if not isinstance(host, Host):
+            raise TypeError(f"scripted replicas are listed in a Host, not in {host!r}")
+        self._host = host
+        self._by_address: dict[str, ScriptedReplica] = {}
+        self._listed: dict[str, ScriptedReplica] = {}
+
+    def add(
+        self,
+        service: str,
+        id: str,
+        *,
+        delay: float = 0,
+        respond: Callable[[Any], Any] | None = None,
+        state: State = "ready",
+        **fields: Any,
+    ) -> ScriptedReplica:
+        """List a replica in a service, in place of any with the same id.
+
+        Args:
+            delay, respond, state: See :class:`ScriptedReplica`. By default it responds with its id.
+            fields: Further fields of its :class:`~trio_longpoll.Replica`, such as ``zone``.
+        """
+        if respond is not None:
+            check_callback(respond, "respond")
+        key = prefix_of(check_service(service)) + str(id)
+        replica = Replica(id, f"scripted:{len(self._by_address)}", **fields)
+        scripted = ScriptedReplica(
+            replica, check_number(delay, "delay", 0), respond or (lambda _: id)
+        )
+        scripted.state = state
+        self._host.notify_changed({key: to_record(replica)})
+        self._by_address[replica.address] = self._listed[key] = scripted
+        return scripted
+
+    def remove(self, service: str, id: str) -> None:
+        """Take a replica off its service's list. It finishes the requests that it holds."""
+        key = prefix_of(service) + id
+        if self._listed.pop(key, None) is None:
+            raise ValueError(f"service {service!r} has no scripted replica {id!r}")
+        self._host.notify_changed(remove=[key])
+
+    @asynccontextmanager
+    async def connect(self, replica: Replica) -> AsyncIterator[StreamingConnection[Any, Any, Any]]:
+        """See :meth:`trio_longpoll.Transport.connect`."""
+        await trio.lowlevel.checkpoint()
+        if replica.address not in self._by_address:
+            raise ValueError(f"no scripted replica has the address {replica.address!r}")
+        yield _Connection(self._by_address[replica.address])
+
+
+@attrs.frozen
+class _Connection:
+    scripted: ScriptedReplica
+
+    async def probe(self) -> int:
+        await trio.lowlevel.checkpoint()
+        self.scripted._check_reachable()
+        return self.scripted._queue_length()
+
+    async def call(self, request: Any) -> Reply[Any]:
+        scripted = self.scripted
+        await trio.lowlevel.checkpoint_if_cancelled()
+        try:
+            with scripted._accepting(request) as lost:
+                await scripted._work(lost)
+                reply = scripted._reply_to(request)
+        finally:
+            # Last, so that requests are accepted in the order in which they got their slots.
+            await trio.lowlevel.cancel_shielded_checkpoint()
+        return scripted._with_length(reply)
+
+    @asynccontextmanager
+    async def stream(self, request: Any) -> AsyncIterator[Reply[trio.abc.ReceiveChannel[Any]]]:
+        scripted = self.scripted
+        await trio.lowlevel.checkpoint()
+        with scripted._accepting(request) as lost:
+            reply = scripted._reply_to(request)
+            chunks = deque(reply.value if isinstance(reply.value, list) else [reply.value])
+            yield scripted._with_length(attrs.evolve(reply, value=_Chunks(scripted, lost, chunks)))
+
+
+@attrs.frozen
+class _Chunks(trio.abc.ReceiveChannel[Any]):
+    scripted: ScriptedReplica
+    lost: trio.Event
+    remaining: deque[Any]
+
+    async def receive(self) -> Any:
+        if self.remaining:
+            await self.scripted._work(self.lost)
+        if not self.remaining:  # Another task may have taken the last meanwhile.
+            await trio.lowlevel.checkpoint()
+            raise trio.EndOfChannel
+        return self.remaining.popleft()
+
+    async def aclose(self) -> None:
+        self.remaining.clear()
+        await trio.lowlevel.checkpoint()

@@ -1,0 +1,5 @@
+"""The ``trio-longpoll`` command."""
+
+from .program import main
+
+__all__ = ["main"]

@@ -1,0 +1,79 @@
+"""JSON and TOML as people write and save them."""
+
+import datetime
+import json
+import sys
+import tomllib
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from .._core.arguments import check_key
+from .._core.errors import LimitError
+from .._wire.values import encode_value
+
+STDIN = "-"
+
+
+def read_state(path: str, format: str | None) -> dict[str, Any]:
+    """The top-level keys of a file. Raises ValueError, with the file's name and the cause."""
+    format = format or ("toml" if path.lower().endswith(".toml") else "json")
+    try:
+        state = parse(read_text(path), format)
+        if not isinstance(state, dict):
+            raise ValueError('the top level must be an object of keys, as in {"limit": 10}')
+        for key, value in state.items():
+            encode_value(check_key(key), value)
+    except (ValueError, LimitError) as error:
+        raise ValueError(f"{'standard input' if path == STDIN else path}: {error}") from None
+    return state
+
+
+def read_text(path: str) -> str:
+    try:
+        data = sys.stdin.buffer.read() if path == STDIN else Path(path).read_bytes()
+        return data.decode(json.detect_encoding(data))
+    except OSError as error:
+        raise ValueError(error.strerror) from None
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].decode(error.encoding).count("\n") + 1
+        raise ValueError(
+            f"line {line} is not valid {error.encoding.upper()}; save the file as UTF-8"
+        ) from None
+
+
+def parse(text: str, format: str) -> Any:
+    # An editor or a shell empties a file before it writes it, and TOML would take that as valid.
+    if not text.strip():
+        raise ValueError("it is empty")
+    try:
+        if format == "toml":
+            return _with_dates_as_text(tomllib.loads(text))
+        return json.loads(text, object_pairs_hook=_without_repeats)
+    except json.JSONDecodeError as error:
+        cause = error.msg.removesuffix(" at").removesuffix(" starting")
+        where = f"at line {error.lineno}, column {error.colno}"
+        raise ValueError(f"not valid JSON: {cause} ({where})") from None
+    except tomllib.TOMLDecodeError as error:
+        raise ValueError(f"not valid TOML: {error}") from None
+    except RecursionError:
+        raise ValueError("it nests too deep") from None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(found := dict(pairs)) < len(pairs):
+        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"{key!r} is given more than once in one object; keep one")
+    return found
+
+
+def _with_dates_as_text(value: Any) -> Any:
+    match value:
+        case dict():
+            return {key: _with_dates_as_text(each) for key, each in value.items()}
+        case list():
+            return [_with_dates_as_text(each) for each in value]
+        case datetime.date() | datetime.time():
+            return value.isoformat()
+        case _:
+            return value

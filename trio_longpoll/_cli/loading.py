@@ -1,0 +1,128 @@
+"""``load``, which publishes a file once or follows it."""
+
+import logging
+import os
+from argparse import Namespace
+from typing import Any, NoReturn
+
+import trio
+
+from .._core.backoff import Backoff
+from .._core.errors import LimitError, SourceUnavailableError
+from .._core.nursery import open_hidden_nursery
+from .._core.source import Source
+from .._wire.values import encode
+from .connecting import connect
+from .documents import STDIN, read_state
+from .exits import until_signalled
+from .writing import report
+
+logger = logging.getLogger("trio_longpoll.cli")
+
+#: The time between looks at a file. It is read only once two looks in a row find it the same.
+LOOK_SECONDS = 0.25
+
+
+async def load(options: Namespace) -> None:
+    if options.watch and (options.file == STDIN or _is_special(options.file)):
+        raise ValueError("--watch needs a regular file, which it can read again")
+    state = read_state(options.file, options.format)
+    async with connect(options) as client:
+        loader = Loader(client, options, state)
+        if not options.watch:
+            await loader.publish()
+            return
+        async with until_signalled(), open_hidden_nursery() as nursery:
+            nursery.start_soon(loader.follow_file)
+            nursery.start_soon(loader.follow_resets)
+            await loader.keep_published()
+
+
+class Loader:
+    """Brings a source in line with the last good version of a file."""
+
+    def __init__(self, source: Source, options: Namespace, state: dict[str, Any]) -> None:
+        self._source = source
+        self._options = options
+        self._state = state
+        #: The JSON of each key that this run has set, or None if the source may hold another.
+        self._sent: dict[str, bytes | None] = {}
+        self._reported = False
+        self._history_lost = False
+        self._due = trio.Event()
+
+    async def publish(self) -> None:
+        """Send what differs from the last publish, in one step."""
+        if self._history_lost:
+            self._history_lost = False
+            self._sent = dict.fromkeys(self._sent)
+        state, before, prune = self._state, self._sent, self._options.prune
+        wanted: dict[str, bytes | None] = {key: encode(value) for key, value in state.items()}
+        updates = {key: state[key] for key in state if before.get(key) != wanted[key]}
+        others = (await self._source.get(prefixes=prune)).changed if prune else {}
+        remove = {*before, *others} - state.keys()
+        if self._reported and not updates and not remove:
+            return
+        try:
+            snapshot_id = await self._source.publish(updates, remove=remove)
+        except SourceUnavailableError as error:
+            if error.maybe_applied:
+                self._sent = before | dict.fromkeys([*updates, *remove])
+            raise
+        self._sent, self._reported = wanted, True
+        await report(self._options, snapshot_id, updates, remove)
+
+    async def keep_published(self) -> NoReturn:
+        backoff = Backoff(0.5, 8.0)
+        while True:
+            self._due = trio.Event()
+            with trio.CancelScope() as waiting:
+                try:
+                    await self.publish()
+                    backoff.reset()
+                except SourceUnavailableError as error:
+                    logger.warning("%s; trying again", error)
+                    waiting.deadline = trio.current_time() + backoff.next_delay()
+                except (LimitError, ValueError) as error:
+                    if not self._reported:
+                        raise
+                    logger.error("%s: %s; keeping the last good state", self._options.file, error)
+                await self._due.wait()
+
+    async def follow_resets(self) -> None:
+        """A server that keeps its state in memory comes back from a restart without the keys."""
+        async with self._source.listen() as listener:
+            async for batch in listener:
+                self._history_lost |= batch.reset
+                self._due.set()
+
+    async def follow_file(self) -> NoReturn:
+        path = self._options.file
+        seen = read = None
+        while True:
+            await trio.sleep(LOOK_SECONDS)
+            previous, seen = seen, _version_of(path)
+            if seen != previous or seen == read:
+                continue
+            read = seen
+            try:
+                state = await trio.to_thread.run_sync(read_state, path, self._options.format)
+            except ValueError as error:
+                logger.error("%s; keeping the last good state", error)
+                continue
+            if _version_of(path) == read:
+                self._state = state
+                self._due.set()
+
+
+def _version_of(path: str) -> tuple[int, ...]:
+    """What changes when a file is written, renamed over, or relinked as Kubernetes does it."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return ()
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _is_special(path: str) -> bool:
+    return os.path.exists(path) and not os.path.isfile(path)

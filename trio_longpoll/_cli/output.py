@@ -1,0 +1,102 @@
+"""All that the command prints.
+
+Keys, values and a server's errors are other people's text. Whatever in them is not printable is
+written as a JSON escape, so it cannot steer a terminal, and JSON output still means the same.
+"""
+
+import json
+import logging
+import os
+import re
+import select
+from collections.abc import Iterable, Sequence
+from enum import Enum
+
+import trio
+
+STDOUT = 1
+
+_BEYOND_ASCII = re.compile(r"[^ -~]+")
+_BARE_NAME = re.compile(r'[^\s"=]+')
+
+
+def printable(text: str) -> str:
+    return text if text.isprintable() else _BEYOND_ASCII.sub(_escape, text)
+
+
+def _escape(run: re.Match[str]) -> str:
+    # json leaves DEL as it is.
+    return "".join(
+        each if each.isprintable() else json.dumps(each)[1:-1].replace("\x7f", r"\u007f")
+        for each in run[0]
+    )
+
+
+def json_line(value: object) -> str:
+    return printable(json.dumps(value, ensure_ascii=False))
+
+
+def json_lines(value: object) -> list[str]:
+    """Indented JSON."""
+    text = json.dumps(value, ensure_ascii=False, indent=2)
+    return [printable(line) for line in text.split("\n")]
+
+
+def name(text: str) -> str:
+    """A key or an id, in quotes if its ends would else be unclear."""
+    return text if text.isprintable() and _BARE_NAME.fullmatch(text) else json_line(text)
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+class Style(Enum):
+    BOLD = 1
+    DIM = 2
+    RED = 31
+    CYAN = 36
+
+    def __call__(self, text: str) -> str:
+        plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
+        return text if plain or not os.isatty(STDOUT) else f"\x1b[{self.value}m{text}\x1b[0m"
+
+
+def assignment(key: str, value: object) -> str:
+    return f"{Style.CYAN(name(key))} = {json_line(value)}"
+
+
+def table(head: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
+    """Aligned columns. One that is empty in every row is left out."""
+    columns = [column for column in zip(head, *rows, strict=True) if any(column[1:])]
+    widths = [max(map(len, column)) for column in columns]
+    first, *rest = (
+        "  ".join(map(str.ljust, row, widths)).rstrip() for row in zip(*columns, strict=True)
+    )
+    return [Style.BOLD(first), *rest]
+
+
+async def show(lines: Iterable[str]) -> None:
+    """Print lines. A reader that stalls holds up neither the feed nor Ctrl-C."""
+    data = "".join(f"{line}\n" for line in lines).encode()
+    await trio.to_thread.run_sync(_write, memoryview(data), abandon_on_cancel=True)
+
+
+def _write(data: memoryview) -> None:
+    # Not sys.stdout: an abandoned thread that held its lock would abort the interpreter's exit.
+    while data:
+        try:
+            data = data[os.write(STDOUT, data) :]
+        except BlockingIOError:  # Another process has made the shared pipe non-blocking.
+            select.select([], [STDOUT], [])
+
+
+class LogFormatter(logging.Formatter):
+    def __init__(self) -> None:
+        super().__init__("%(asctime)s %(levelname)s %(name)s: %(message)s", "%Y-%m-%dT%H:%M:%S%z")
+
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        return printable(super().formatMessage(record))
+
+    def format(self, record: logging.LogRecord) -> str:
+        return "\n".join(map(printable, super().format(record).split("\n")))

@@ -1,0 +1,68 @@
+"""Running one command, and turning its end into an exit code."""
+
+import logging
+import sys
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import trio
+
+from .._core.errors import AuthError, LongPollError
+from . import reading, serving
+from .exits import Exit, NotFoundError, exit_code_of
+from .flags import PROGRAM, parse_arguments
+from .output import LogFormatter, printable
+
+
+def main() -> int:
+    """Run the command in ``sys.argv``, and return its exit code."""
+    try:
+        return trio.run(run, sys.argv[1:])
+    except KeyboardInterrupt:
+        return Exit.INTERRUPTED
+
+
+async def run(arguments: list[str]) -> Exit:
+    try:
+        options = parse_arguments(arguments)
+        with _logging_to_stderr(_log_level(options)):
+            await options.run(options)
+    except BrokenPipeError:
+        return Exit.PIPE_CLOSED
+    except (LongPollError, NotFoundError, ValueError, OSError) as error:
+        print(f"{PROGRAM}: {printable(_explain(error))}", file=sys.stderr)
+        return exit_code_of(error)
+    return Exit.OK
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, OSError) and error.strerror:
+        return error.strerror if error.filename is None else f"{error.filename}: {error.strerror}"
+    if isinstance(error, AuthError):  # A server words this for those who write their own requests.
+        return str(error).replace("send `Authorization: Bearer TOKEN`", "see --help")
+    return str(error)
+
+
+def _log_level(options: Namespace) -> str:
+    if options.log_level is not None:
+        return str(options.log_level).upper()
+    if options.run is serving.serve:
+        return "INFO"
+    # A command that ends by itself has only its one line of error to say.
+    return "WARNING" if options.run is reading.watch or vars(options).get("watch") else "CRITICAL"
+
+
+@contextmanager
+def _logging_to_stderr(level: str) -> Iterator[None]:
+    logger = logging.getLogger("trio_longpoll")
+    handler = logging.StreamHandler()
+    handler.setFormatter(LogFormatter())
+    before = logger.level
+    logger.setLevel(level)
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(before)

@@ -1,0 +1,102 @@
+"""``get``, ``watch``, ``export`` and ``replicas``."""
+
+import time
+from argparse import Namespace
+
+from .._core.batch import Batch
+from .._routing.replica import Replica, check_service, from_record, prefix_of, to_record
+from .._wire.messages import encode_batch
+from .connecting import connect
+from .exits import NotFoundError, until_signalled
+from .output import Style, assignment, json_line, json_lines, name, printable, show, table
+
+REPLICA_COLUMNS = ["ID", "ADDRESS", "CAPACITY", "WEIGHT", "NODE", "ZONE", "MODELS", "PROBLEM"]
+
+
+async def get(options: Namespace) -> None:
+    if not options.keys and not options.prefix:
+        raise ValueError("name a key or a --prefix; --prefix '' is every key")
+    async with connect(options) as client:
+        found = (await client.get(*options.keys, prefixes=options.prefix)).changed
+    keys = [key for key in dict.fromkeys([*options.keys, *sorted(found)]) if key in found]
+
+    if options.json:
+        await show(
+            json_line(
+                {"key": key, "value": found[key].value, "snapshot_id": found[key].snapshot_id}
+            )
+            for key in keys
+        )
+    elif keys and len(options.keys) == 1 and not options.prefix:
+        await show(json_lines(found[keys[0]].value))
+    else:
+        await show(assignment(key, found[key].value) for key in keys)
+    if missing := [key for key in options.keys if key not in found]:
+        raise NotFoundError(f"there is no key {' or '.join(map(repr, missing))}")
+
+
+async def watch(options: Namespace) -> None:
+    prefixes = options.prefix if options.keys or options.prefix else [""]
+    async with (
+        until_signalled(),
+        connect(options) as client,
+        client.listen(*options.keys, prefixes=prefixes, since=options.since) as listener,
+    ):
+        async for batch in listener:
+            await show(
+                [printable(encode_batch(batch).decode())] if options.json else _describe(batch)
+            )
+
+
+def _describe(batch: Batch) -> list[str]:
+    note = " (reset: the server's history was lost)" if batch.reset else ""
+    return [
+        Style.DIM(f"# {time.strftime('%H:%M:%S')} {name(batch.snapshot_id)}{note}"),
+        *(assignment(key, batch.changed[key].value) for key in sorted(batch.changed)),
+        *(f"{Style.CYAN(name(key))} {Style.RED('removed')}" for key in sorted(batch.removed)),
+    ]
+
+
+async def export(options: Namespace) -> None:
+    async with connect(options) as client:
+        found = (await client.get(prefixes=options.prefix or [""])).changed
+    state = {key: found[key].value for key in sorted(found)}
+    await show([json_line(state)] if options.json else json_lines(state))
+
+
+async def replicas(options: Namespace) -> None:
+    prefix = prefix_of(check_service(options.service))
+    async with connect(options) as client:
+        found = (await client.get(prefixes=[prefix])).changed
+    if not found:
+        raise NotFoundError(f"service {options.service!r} has no replicas")
+
+    listed: dict[str, Replica | str] = {}
+    for key in sorted(found):
+        id = key.removeprefix(prefix)
+        try:
+            listed[id] = from_record(id, found[key].value)
+        except (TypeError, ValueError) as error:
+            listed[id] = str(error)
+    if options.json:
+        await show(json_line(_as_object(id, replica)) for id, replica in listed.items())
+    else:
+        await show(table(REPLICA_COLUMNS, [_as_row(*each) for each in listed.items()]))
+
+
+def _as_object(id: str, replica: Replica | str) -> dict[str, object]:
+    return {"id": id, **({"problem": replica} if isinstance(replica, str) else to_record(replica))}
+
+
+def _as_row(id: str, replica: Replica | str) -> list[str]:
+    if isinstance(replica, str):
+        return [name(id), *[""] * (len(REPLICA_COLUMNS) - 2), printable(replica)]
+    cells = [
+        replica.address,
+        str(replica.max_ongoing_requests),
+        f"{replica.weight:g}",
+        replica.node or "",
+        replica.zone or "",
+        ",".join(replica.models),
+    ]
+    return [name(id), *map(printable, cells), ""]

@@ -1,0 +1,58 @@
+"""``put`` and ``delete``."""
+
+from argparse import Namespace
+from collections.abc import Collection
+
+from .connecting import connect
+from .documents import STDIN, parse, read_text
+from .output import Style, count, json_line, name, show
+
+
+async def put(options: Namespace) -> None:
+    key = options.key
+    try:
+        value = parse(read_text(STDIN) if options.value == STDIN else options.value, "json")
+    except ValueError as error:
+        hint = "" if options.value == STDIN else """; a string needs quotes, as in '"text"'"""
+        raise ValueError(f"the value for {key!r}: {error}{hint}") from None
+    conditional = options.expect is not None or options.expect_absent
+    async with connect(options) as client:
+        snapshot_id = await client.publish(
+            {key: value}, expect={key: options.expect} if conditional else None
+        )
+    await report(options, snapshot_id, [key], [])
+
+
+async def delete(options: Namespace) -> None:
+    keys, prefixes = options.keys, options.prefix
+    if not keys and not prefixes:
+        raise ValueError("name a key or a --prefix to delete")
+    if "" in prefixes:
+        raise ValueError(
+            "an empty --prefix would delete every key; "
+            "if you mean that, run: echo {} | trio-longpoll load - --prune ''"
+        )
+    if options.expect is not None and (len(keys) != 1 or prefixes):
+        raise ValueError("--expect is for one key, and no --prefix")
+    expect = None if options.expect is None else {keys[0]: options.expect}
+    async with connect(options) as client:
+        found = (await client.get(*keys, prefixes=prefixes)).changed
+        # Named keys go even if they were not found: a relay's copy can be behind.
+        snapshot_id = await client.publish(remove=[*keys, *found], expect=expect)
+    await report(options, snapshot_id, [], found)
+
+
+async def report(
+    options: Namespace, snapshot_id: str, changed: Collection[str], removed: Collection[str]
+) -> None:
+    """Print what a publish did."""
+    if options.json:
+        done = {"snapshot_id": snapshot_id, "set": sorted(changed), "removed": sorted(removed)}
+        await show([json_line(done)])
+        return
+    parts = [
+        f"{verb} {count(len(keys), 'key')}"
+        for verb, keys in [("set", changed), ("removed", removed)]
+        if keys
+    ]
+    await show([f"{', '.join(parts) or 'changed nothing'} {Style.DIM(f'at {name(snapshot_id)}')}"])

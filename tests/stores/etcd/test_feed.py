@@ -48,6 +48,15 @@ async def test_a_namespace_larger_than_a_grpc_message_loads(open_source):
         assert await state_of(source) == wanted
 
 
+async def test_a_watch_catches_up_on_more_than_a_grpc_message(etcd, namespace, proxy):
+    async with open_etcd(proxy.url, namespace=namespace) as source:
+        await proxy.wait_for_watch()
+        proxy.cut()
+        for key in "abcde":
+            etcd.put(namespace + key, f'"{"x" * 1_000_000}"')
+        await wait_for_state(source, dict.fromkeys("abcde", "x" * 1_000_000))
+
+
 async def test_a_cursor_from_a_source_at_a_later_revision_is_served(etcd, open_source, rare_checks):
     async with open_source() as early:
         await early.publish({"a": 1})

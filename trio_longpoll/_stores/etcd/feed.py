@@ -16,7 +16,7 @@ from contextlib import suppress
 import trio
 
 from ..._core.backoff import Backoff
-from ..._core.errors import AuthError, SourceUnavailableError
+from ..._core.errors import AuthError, LimitError, SourceUnavailableError
 from ..._core.hub import Demand, Hub
 from ..._core.nursery import open_hidden_nursery
 from ..._core.topics import Name
@@ -145,6 +145,8 @@ class Feed(Demand):
             if error.oldest > self._changes.position:
                 raise StartOverError(error) from None
             self.copy.watched = error.oldest
+        except LimitError:
+            raise StartOverError("the changes are too large for etcd's gateway") from None
 
     async def _apply_from(self, watch: Watch) -> None:
         if self._lost:

@@ -7,7 +7,8 @@ from contextlib import suppress
 import attrs
 import trio
 
-from ..._core.errors import AuthError, SourceUnavailableError
+from ..._core.errors import AuthError, LimitError, SourceUnavailableError
+from ..errors import StoreError
 from .cluster import Cluster
 from .member import CompactedError, Member
 from .messages import KeyValue, Reply
@@ -15,7 +16,8 @@ from .namespace import Namespace
 
 FIRST_PAGE_KEYS = 128
 MOST_PAGE_KEYS = 10_000
-PAGE_BYTES = 4 * 1024 * 1024
+#: The gateway of some 3.4 releases passes on no reply of more than 4 MiB.
+PAGE_BYTES = 2 * 1024 * 1024
 
 #: etcd sends a watch that is behind this many revisions at a time (``watchBatchMaxRevs``).
 REVISIONS_A_REPLY = 1000
@@ -62,7 +64,13 @@ async def read_keys(cluster: Cluster, namespace: Namespace, revision: int) -> li
     found: list[KeyValue] = []
     request = {**namespace.everything, "revision": revision, "limit": FIRST_PAGE_KEYS}
     while True:
-        page = await cluster.call("kv/range", request)
+        try:
+            page = await cluster.call("kv/range", request)
+        except LimitError as error:
+            if request["limit"] == 1:
+                raise StoreError(f"a value in {namespace.name!r} is too large: {error}") from None
+            request["limit"] = max(1, request["limit"] // 8)
+            continue
         found += page.kvs
         if not page.more:
             return found
@@ -87,7 +95,7 @@ async def recall(
         newest - RECALLED_REVISIONS,
         revision - OLDEST_RECALLED,
     )
-    with trio.move_on_after(RECALL_SECONDS), suppress(SourceUnavailableError):
+    with trio.move_on_after(RECALL_SECONDS), suppress(SourceUnavailableError, LimitError):
         # A watch with nothing to tell is silent, so it has to cover a change that we know of.
         while since <= newest and since < revision:
             try:

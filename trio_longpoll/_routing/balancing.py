@@ -36,43 +36,55 @@ class Lottery:
         self._heaviest /= 2  # The heaviest may have left.
         return drawn
 
-    def shortlist(self, free: Sequence[Candidate]) -> Sequence[Candidate]:
-        return free if len(free) <= FEW else (self.draw(free), self.draw(free))
-
 
 @final
 class PowerOfTwoChoices:
     """Draw two free replicas by weight, and take the one with less load for its weight.
 
-    Of five or fewer, it compares all. A tie goes against a replica that has lately been several
-    times slower, and otherwise by lot.
+    Of five or fewer, it compares all. If both are much more loaded than its usual pick, it draws
+    two more. A tie goes against a replica that has lately been several times slower, and
+    otherwise by lot.
     """
 
     def __init__(self) -> None:
         self._lottery = Lottery()
+        #: The moving average of the load, for its weight, of the better of a pair.
+        self._usual = 0.0
 
     def choose(self, candidates: Sequence[Candidate], context: RoutingContext) -> Candidate | None:
         free = free_among(candidates)
-        best = None
-        least = tied = 0.0
-        for each in self._lottery.shortlist(free):
-            weight = each.weight
-            load = each.load / weight
-            if best is None or load < least:
-                best, least, tied = each, load, weight
-            elif load == least:
-                ours, theirs = each.latency, best.latency
-                if ours is not None and theirs is not None:
-                    if ours > MUCH_SLOWER * theirs:
-                        continue
-                    if theirs > MUCH_SLOWER * ours:
-                        best, tied = each, weight
-                        continue
-                tied += weight
-                # A pair was drawn by weight and in random order already.
-                if len(free) <= FEW and random() * tied < weight:
-                    best = each
+        if len(free) <= FEW:
+            return _least_loaded(free, by_lot=True)[0]
+        # Pairs come by weight and in random order, so their ties need no further lot.
+        draw = self._lottery.draw
+        best, load = _least_loaded((draw(free), draw(free)), by_lot=False)
+        self._usual += (load - self._usual) / 32
+        # With a tenth of the replicas slow, one pair in a hundred is all slow: the whole p99.
+        if load > 1.5 * self._usual and best is not None:
+            return _least_loaded((best, draw(free), draw(free)), by_lot=False)[0]
         return best
+
+
+def _least_loaded(shortlist: Sequence[Candidate], by_lot: bool) -> tuple[Candidate | None, float]:
+    best = None
+    least = tied = 0.0
+    for each in shortlist:
+        weight = each.weight
+        load = each.load / weight
+        if best is None or load < least:
+            best, least, tied = each, load, weight
+        elif load == least:
+            ours, theirs = each.latency, best.latency
+            if ours is not None and theirs is not None:
+                if ours > MUCH_SLOWER * theirs:
+                    continue
+                if theirs > MUCH_SLOWER * ours:
+                    best, tied = each, weight
+                    continue
+            tied += weight
+            if by_lot and random() * tied < weight:
+                best = each
+    return best, least
 
 
 @final
@@ -86,7 +98,8 @@ class PeakEWMA:
         self._lottery = Lottery()
 
     def choose(self, candidates: Sequence[Candidate], context: RoutingContext) -> Candidate | None:
-        shortlist = self._lottery.shortlist(free_among(candidates))
+        free, draw = free_among(candidates), self._lottery.draw
+        shortlist = free if len(free) <= FEW else (draw(free), draw(free))
         known = [peak for each in shortlist if (peak := each.peak_latency)]
         # An unknown replica must be tried, but not flooded: it counts as the best of the others.
         unknown = min(known, default=1.0)

@@ -29,7 +29,7 @@ def replied(member: Member, reply: Reply[Any], asked_at: float, ours: int) -> No
     now = table.now
     table.totals.latency.add(now - asked_at)
     if reply.queue_length is not None and member.outage is None:
-        member.note_length(reply.queue_length, ours, asked_at, now)
+        member.note_length(reply.queue_length, ours, now)
     if reply.failed:
         table.totals.failures += 1
         _erred(member, failure=True)
@@ -68,7 +68,7 @@ def _refused(member: Member, length: int | None) -> None:
     accepted = member.in_flight - 1
     if length is not None and member.outage is None:
         member.reported_at = -math.inf
-        member.note_length(length, accepted, table.now, table.now)
+        member.note_length(length, accepted, table.now)
     member.troubled = True
     member.limit = min(member.limit, accepted)
     if not member.widening:
@@ -88,7 +88,10 @@ def _widen(member: Member) -> None:
         member.table.after(member.refusal_backoff.next_delay(), _widen, member)
     else:
         member.widening = 0
-    member.table.settle(member)
+    if member.usable:  # Not ``settle``, which would have every waiting call looked at.
+        member.table.roster.put(member)
+    else:
+        member.table.note_change()
 
 
 # Outages and probes
@@ -138,7 +141,7 @@ def probed(member: Member, epoch: int, ours: int, answer: int | Exception | None
             member.forget_length()
             member.refresh_at = math.inf  # Asking again would tell no more.
         else:
-            member.note_length(answer, max(ours, member.in_flight), table.now, table.now)
+            member.note_length(answer, max(ours, member.in_flight), table.now)
         if member.outage is not None:
             member.outage, member.draining = None, False
             _recover(member)

@@ -41,6 +41,8 @@ class Member:
     #: How much of the queue length came from other routers.
     others: int = 0
     reported_at: float = -math.inf
+    #: Our calls that were in flight at that report, and have not reported since.
+    overlapping: int = 0
     refresh_at: float = -math.inf
     probing: bool = False
     #: Why it gets nothing until a probe succeeds.
@@ -124,14 +126,16 @@ class Member:
             return None
         return self.peak * math.exp((self.replied_at - self.table.now) / PEAK_DECAY)
 
-    def note_length(self, length: int, ours: int, asked_at: float, now: float) -> None:
+    def note_length(self, length: int, ours: int, now: float) -> None:
         """Take in a queue length, of which ``ours`` requests were this router's."""
         others = length - ours if length > ours else 0
-        if asked_at < self.reported_at and now - self.reported_at < TOGETHER:
+        if self.overlapping and now - self.reported_at < TOGETHER:
             # It may count calls of ours whose replies overtook it, so it can only be good news.
+            self.overlapping -= 1
             if others > self.others:
                 return
         else:
+            self.overlapping = ours
             self.reported_at = now
             self.refresh_at = now + FRESH
         self.queue_length = length
@@ -143,10 +147,7 @@ class Member:
         self.reported_at = -math.inf
 
     def note_latency(self, seconds: float, now: float) -> None:
-        if seconds >= self.peak:
-            self.peak = seconds
-        else:
-            kept = math.exp((self.replied_at - now) / PEAK_DECAY)
-            self.peak = seconds + (self.peak - seconds) * kept
+        decayed = self.peak * math.exp((self.replied_at - now) / PEAK_DECAY)
+        self.peak = seconds if seconds > decayed else decayed
         self.mean = self.mean + (seconds - self.mean) / 4 if self.mean else seconds
         self.replied_at = now

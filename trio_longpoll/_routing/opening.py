@@ -15,7 +15,7 @@ from .affinity import ConsistentHash, ModelAffinity
 from .events import RouterEvent
 from .owner import Owner, check_callback
 from .policy import Policy, check_policy
-from .protection import Ejection, RetryAccount, RetryBudget, check_number
+from .protection import Ejection, RetryBudget, check_number
 from .queue import Queue
 from .replica import check_count, check_service, check_source, prefix_of
 from .router import Router
@@ -134,7 +134,7 @@ async def open_router(
                 # owner, which runs their callbacks.
                 async with open_hidden_nursery() as tasks, open_hidden_nursery() as calls:
                     router: Router[Any, Any, Any] = Router(
-                        queue, owner, calls, RetryAccount(retry_budget), upkeep.first_membership
+                        queue, owner, calls, retry_budget, upkeep.first_membership
                     )
                     try:
                         await upkeep.start(tasks, queue, listener)

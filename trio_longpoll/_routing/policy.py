@@ -43,7 +43,7 @@ class Candidate(Protocol):
 
     @property
     def peak_latency(self) -> float | None:
-        """An average that jumps up to a slow reply and decays from there; ``None`` if unknown."""
+        """Its slowest reply time, decaying exponentially with age; ``None`` if unknown."""
 
 
 class RoutingContext(Protocol):

@@ -2,7 +2,7 @@
 
 Between steps, every waiting call has been offered the free slots and has turned them down. So a
 new call may take a free slot without looking at the queue, and one that waits for a busy replica
-holds up no other. The exception is while ``table.changed`` is set; then ``review`` comes first.
+holds up no other. The exception is while ``table.changed`` is set; then a review comes first.
 
 A call *starves* while waiting cannot be expected to help it: no replica that it may use is usable,
 or the policy turns them all down although they are idle. Starving has a time limit; waiting has
@@ -69,12 +69,13 @@ class Queue:
     on_failure: Callable[[Exception], object]
     #: Oldest first.
     waiting: list[Ticket] = attrs.Factory(list)
+    _review_at: float = math.inf
 
     def enter(self, ticket: Ticket) -> None:
         """Give a new call a slot, an error, or a place in the queue."""
         table = self.table
         if table.changed and (self.waiting or table.ejected):
-            self.review()
+            self._review()
         if self._offer(ticket):
             return
         if len(self.waiting) < self.max_queued:
@@ -107,8 +108,18 @@ class Queue:
             if place < len(self.waiting) and self.waiting[place] is ticket:
                 del self.waiting[place]
 
-    def review(self) -> float:
-        """Offer every waiting call again, and end those that starved. Return when to do so next."""
+    def advance(self) -> float:
+        """Do what is due at ``table.now``, and return when to do so next."""
+        table = self.table
+        table.run_timers()
+        if table.changed or self._review_at <= table.now:
+            self._review()
+        else:
+            self._serve()
+        return table.now if table.changed else min(self._review_at, table.next_timer())
+
+    def _review(self) -> None:
+        """Offer every waiting call again, and end those that have starved."""
         table = self.table
         health.pardon(table)
         table.changed = False
@@ -124,7 +135,8 @@ class Queue:
             elif ticket.wake is not None:
                 ticket.wake()
         self.waiting = still
-        return due if still else math.inf
+        self._review_at = due if still else math.inf
+        table.observer.wake_at(self._review_at)
 
     def close(self, error: Callable[[], BaseException]) -> None:
         waiting, self.waiting = self.waiting, []
@@ -143,11 +155,12 @@ class Queue:
         due = self._check_starving(ticket)
         if ticket.error is None:
             insort(self.waiting, ticket, key=_number)
+            self._review_at = min(self._review_at, due)
             self.table.observer.wake_at(due)
 
     def _serve(self) -> None:
         if self.table.changed:
-            self.review()
+            self._review()
             return
         place, free = 0, self.table.roster.free
         while free and place < len(self.waiting):

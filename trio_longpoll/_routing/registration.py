@@ -23,6 +23,7 @@ from .._core.guard import Guard
 from .._core.lease import Lease
 from .._core.nursery import open_hidden_nursery
 from .._core.source import Source
+from .._wire.values import encode_value
 from .replica import Replica, check_replica, check_service, check_source, prefix_of, to_record
 
 logger = logging.getLogger("trio_longpoll.register")
@@ -39,8 +40,10 @@ class Registration:
     def __init__(self, source: Source, service: str, replica: Replica, ttl: float) -> None:
         self._source = source
         self._key = prefix_of(service) + replica.id
-        self._replica = replica
+        self._replica = self._checked(replica)
         self._ttl = ttl
+        #: How long one attempt may take, so that a silent source stalls nothing for good.
+        self._patience = max(ttl, 3)
         self._guard = Guard("registration")
         self._mark = secrets.token_hex(8)
         self._replaceable = [self._mark]
@@ -75,7 +78,7 @@ class Registration:
         async with self._writing:
             self._guard.check()
             before = self._replica
-            self._replica = attrs.evolve(before, **fields)
+            self._replica = self._checked(attrs.evolve(before, **fields))
             self._written = None
             try:
                 if not await self._try_restore():
@@ -86,13 +89,18 @@ class Registration:
             finally:
                 self._in_doubt.set()
 
+    def _checked(self, replica: Replica) -> Replica:
+        # Here, because the source may not see the record until its caller has gone on.
+        encode_value(self._key, to_record(replica))
+        return replica
+
     async def _keep(self, task_status: trio.TaskStatus[None]) -> NoReturn:
         """Take one lease after another. Errors before the first write are the caller's."""
         backoff = Backoff(self._ttl / 100, self._ttl / 5)
         entered = False
         while True:
             try:
-                with trio.move_on_after(self._ttl) as granting:
+                with trio.move_on_after(self._patience) as granting:
                     async with self._source.lease(self._ttl) as self._lease:
                         if not entered:
                             await self._claim()
@@ -110,7 +118,7 @@ class Registration:
                 logger.debug("cannot register %r again yet: %s", self._key, error)
             if not entered:
                 raise SourceUnavailableError(
-                    f"{self._key!r} is not registered: no answer in {self._ttl} s", True
+                    f"{self._key!r} is not registered: no answer in {self._patience:g} s", True
                 )
             await trio.sleep(backoff.next_delay())
 
@@ -139,7 +147,7 @@ class Registration:
     async def _try_restore(self) -> bool:
         """Make the key hold our record, unless it holds a successor's. False: try again later."""
         with (
-            trio.move_on_after(self._ttl),
+            trio.move_on_after(self._patience),
             suppress(SourceUnavailableError, ConflictError, LeaseLostError),
         ):
             found = await self._read()

@@ -1,29 +1,25 @@
-"""The router: each way of calling takes a ticket, waits for a slot, and gives it back."""
+"""The router, as its callers see it."""
 
 import math
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 from types import GenericAlias, MappingProxyType
-from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypeVar, final
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, final
 
 import trio
-from trio.lowlevel import checkpoint_if_cancelled
 
 from .._core.guard import Guard
-from . import health
+from .attempts import Attempts, Where, check_preferences
 from .chunks import Chunks
 from .errors import (
     BackPressureError,
-    ReplicaBusyError,
-    ReplicaDiedError,
-    ReplicaUnavailableError,
 )
 from .member import Member
-from .owner import Owner, check_callback
+from .owner import Owner
 from .pending import PendingCall
-from .protection import RetryAccount, check_number
-from .queue import UNKNOWN, Queue, Ticket
+from .protection import RetryBudget, check_number
+from .queue import UNKNOWN, Queue
 from .replica import Replica
 from .statistics import ReplicaStatistics, RouterStatistics
 from .transport import Reply
@@ -36,10 +32,6 @@ if TYPE_CHECKING:
     ChunkT = typing_extensions.TypeVar("ChunkT", default=Any)
 else:
     ChunkT = TypeVar("ChunkT")
-
-Where: TypeAlias = Callable[[Replica], object]
-
-_SIGNALS = (ReplicaBusyError, ReplicaUnavailableError, ReplicaDiedError)
 
 
 @final
@@ -59,17 +51,16 @@ class Router(Generic[RequestT, ResponseT, ChunkT]):
         queue: Queue,
         owner: Owner,
         nursery: trio.Nursery,
-        retries: RetryAccount,
+        budget: RetryBudget,
         first_membership: trio.Event,
     ) -> None:
         self._queue = queue
         self._table = queue.table
         self._owner = owner
         self._nursery = nursery
-        self._retries = retries
         self._first_membership = first_membership
         self._guard = Guard("router")
-        self._now = trio.lowlevel.current_clock().current_time  # Saves finding the run each time.
+        self._attempts = Attempts(queue, self._guard, budget)
 
     def __repr__(self) -> str:
         return f"<trio_longpoll.Router of {self.service!r}, {len(self._table.members)} replicas>"
@@ -110,7 +101,9 @@ class Router(Generic[RequestT, ResponseT, ChunkT]):
                 have run or the retry budget is spent.
             Exception: The application's error, from the transport.
         """
-        return await self._call(self._enter(request, key, model, where), idempotent)
+        ticket = self._attempts.enter(request, key, model, where)
+        response: ResponseT = await self._attempts.call(ticket, idempotent)
+        return response
 
     def submit(
         self,
@@ -132,14 +125,14 @@ class Router(Generic[RequestT, ResponseT, ChunkT]):
         """
         self._guard.check()
         check_number(deadline, "deadline", -math.inf)
-        ticket = self._enter(request, key, model, where)
+        ticket = self._attempts.enter(request, key, model, where)
         if isinstance(ticket.error, BackPressureError):
             self._table.totals.failures += 1
             raise ticket.error
         pending: PendingCall[ResponseT] = PendingCall(
             self._owner, self._guard, self.service, deadline
         )
-        self._nursery.start_soon(pending._run, partial(self._call, ticket, idempotent))
+        self._nursery.start_soon(pending._run, partial(self._attempts.call, ticket, idempotent))
         return pending
 
     @asynccontextmanager
@@ -160,28 +153,29 @@ class Router(Generic[RequestT, ResponseT, ChunkT]):
         Raises:
             TypeError: The transport cannot stream.
         """
-        ticket = self._enter(request, key, model, where)
+        ticket = self._attempts.enter(request, key, model, where)
         try:
             async with AsyncExitStack() as stack:
                 while True:
-                    member = await self._wait(ticket)
+                    member = await self._attempts.wait(ticket)
                     if not hasattr(member.connection, "stream"):
                         raise TypeError(f"the transport of {self.service!r} cannot stream")
                     try:
                         reply = await stack.enter_async_context(member.connection.stream(request))
                         break
                     except Exception as error:
-                        if not self._try_again(ticket, error, idempotent):
+                        if not self._attempts.try_again(ticket, error, idempotent):
                             raise
-                self._table.now = self._now()
-                health.replied(member, _checked(reply), ticket.since, member.in_flight)
-                chunks: Chunks[ChunkT] = Chunks(reply.value, partial(self._note_last_error, member))
+                self._attempts.note_reply(member, reply, ticket.since, member.in_flight)
+                chunks: Chunks[ChunkT] = Chunks(
+                    reply.value, partial(self._attempts.note_last_error, member)
+                )
                 try:
                     yield chunks
                 finally:
                     chunks._closed = True
         finally:
-            self._leave(ticket)
+            self._attempts.leave(ticket)
 
     @asynccontextmanager
     async def reserve(
@@ -192,19 +186,18 @@ class Router(Generic[RequestT, ResponseT, ChunkT]):
         It waits and raises as :meth:`call` does. If the block raises one of a transport's three
         errors, the router acts on it as usual, but lets it through and repeats nothing.
         """
-        ticket = self._enter(None, key, model, where)
+        ticket = self._attempts.enter(None, key, model, where)
         try:
             await trio.lowlevel.cancel_shielded_checkpoint()
-            member = await self._wait(ticket)
+            member = await self._attempts.wait(ticket)
             try:
                 yield member.replica
             except Exception as error:
-                self._note_last_error(member, error)
+                self._attempts.note_last_error(member, error)
                 raise
-            self._table.now = self._now()
-            health.replied(member, Reply(None), ticket.since, 0)
+            self._attempts.note_reply(member, Reply(None), ticket.since, 0)
         finally:
-            self._leave(ticket)
+            self._attempts.leave(ticket)
 
     async def broadcast(
         self, request: RequestT, *, where: Where | None = None
@@ -218,7 +211,7 @@ class Router(Generic[RequestT, ResponseT, ChunkT]):
             NoReplicaError: No membership came within ``no_replica_timeout``.
         """
         self._guard.check()
-        _check_preferences(None, None, where)
+        check_preferences(None, None, where)
         await trio.lowlevel.checkpoint()
         if not self._table.known:
             with trio.move_on_after(self._queue.no_replica_timeout):
@@ -231,8 +224,8 @@ class Router(Generic[RequestT, ResponseT, ChunkT]):
 
         async def call_one(member: Member) -> None:
             try:
-                ticket = self._enter(request, None, None, None, member)
-                results[member.replica.id] = await self._call(ticket, False)
+                ticket = self._attempts.enter(request, None, None, None, member)
+                results[member.replica.id] = await self._attempts.call(ticket, False)
             except Exception as error:
                 results[member.replica.id] = error
 
@@ -264,136 +257,3 @@ class Router(Generic[RequestT, ResponseT, ChunkT]):
             queue_wait=totals.queue_wait.freeze(),
             latency=totals.latency.freeze(),
         )
-
-    # The life of a ticket
-
-    @trio.lowlevel.enable_ki_protection
-    def _enter(
-        self,
-        request: object,
-        key: str | None,
-        model: str | None,
-        where: Where | None,
-        only: Member | None = None,
-    ) -> Ticket:
-        self._guard.check()
-        if key is not None or model is not None or where is not None:
-            _check_preferences(key, model, where)
-        totals = self._table.totals
-        now = self._table.now = self._now()
-        if now >= self._retries.period_ends:
-            self._retries.roll(now, totals.calls, totals.retries)
-        totals.calls += 1
-        ticket = Ticket(totals.calls, request, key, model, where, now)
-        ticket.only = only
-        self._queue.enter(ticket)
-        return ticket
-
-    async def _call(self, ticket: Ticket, idempotent: bool) -> ResponseT:
-        try:
-            while True:
-                await checkpoint_if_cancelled()
-                member = ticket.member
-                if member is None or not member.usable:  # Else saves a coroutine.
-                    member = await self._wait(ticket)
-                try:
-                    reply: Reply[ResponseT] = await member.connection.call(ticket.request)
-                except Exception as error:
-                    if not self._try_again(ticket, error, idempotent):
-                        raise
-                else:
-                    self._table.now = self._now()
-                    health.replied(member, _checked(reply), ticket.since, member.in_flight - 1)
-                    self._queue.leave(ticket)
-                    return reply.value
-        except BaseException:
-            self._leave(ticket)
-            raise
-
-    @trio.lowlevel.enable_ki_protection
-    async def _wait(self, ticket: Ticket) -> Member:
-        """Wait until the ticket holds a slot on a member that is still fit to be called."""
-        while True:
-            if ticket.member is None and ticket.error is None:
-                woken = trio.Event()
-                ticket.wake = woken.set
-                await woken.wait()
-            await checkpoint_if_cancelled()
-            if ticket.error is not None:
-                await trio.lowlevel.cancel_shielded_checkpoint()
-                self._table.totals.failures += 1
-                raise ticket.error
-            self._guard.check()
-            member = ticket.member
-            assert member is not None
-            if member.usable or (member is ticket.only and member.reachable):
-                return member
-            self._table.now = self._now()
-            self._queue.reenter(ticket)
-
-    @trio.lowlevel.enable_ki_protection
-    def _leave(self, ticket: Ticket) -> None:
-        self._table.now = self._now()
-        self._queue.leave(ticket)
-
-    @trio.lowlevel.enable_ki_protection
-    def _try_again(self, ticket: Ticket, error: Exception, idempotent: bool) -> bool:
-        """Act on a transport's error. If the call is to go on, put it back in the queue."""
-        member = ticket.member
-        assert member is not None
-        if self._is_signal(error) and self._may_repeat(ticket, member, error, idempotent):
-            self._table.now = self._now()
-            health.raised(member, error)
-            self._queue.reenter(ticket)
-            return True
-        self._note_last_error(member, error)
-        return False
-
-    def _may_repeat(self, ticket: Ticket, member: Member, error: Exception, twice: bool) -> bool:
-        if self._guard.closed:
-            raise self._guard.closed_error() from error
-        if isinstance(error, ReplicaBusyError):
-            return True
-        maybe_ran = not isinstance(error, ReplicaUnavailableError) or error.maybe_ran
-        if ticket.only is not None or (maybe_ran and not twice):
-            return False
-        if maybe_ran or member in ticket.lost:
-            ticket.retries += 1
-        ticket.lost += (member,)
-        totals = self._table.totals
-        if ticket.retries > self._retries.budget.per_call:
-            return False
-        if not self._retries.allows(self._now(), totals.calls, totals.retries):
-            error.add_note(f"not retried: the retry budget of {self.service!r} is spent")
-            return False
-        totals.retries += 1
-        return True
-
-    def _note_last_error(self, member: Member, error: Exception) -> None:
-        """Act on an error that goes on to the caller."""
-        self._table.now = self._now()
-        self._table.totals.failures += 1
-        signal = self._is_signal(error)
-        if not self._guard.closed:
-            health.raised(member, error if signal else None)
-        if signal and "_router" not in vars(error):
-            vars(error)["_router"] = id(self)
-            error.add_note(f"from replica {member.replica.id!r} of {self.service!r}")
-
-    def _is_signal(self, error: Exception) -> bool:
-        # One that another router let out is about a replica behind ours, which is itself fine.
-        return isinstance(error, _SIGNALS) and vars(error).get("_router", id(self)) == id(self)
-
-
-def _checked(reply: Reply[ResponseT]) -> Reply[ResponseT]:
-    if type(reply) is not Reply:
-        raise TypeError(f"a transport must answer with a Reply(value), not {type(reply).__name__}")
-    return reply
-
-
-def _check_preferences(key: object, model: object, where: object) -> None:
-    for argument, value in ("key", key), ("model", model):
-        if not isinstance(value, str | None):
-            raise TypeError(f"{argument} must be a string or None, not {value!r}")
-    if where is not None:
-        check_callback(where, "where")

@@ -212,11 +212,12 @@ class Table:
         heapq.heappush(self._timers, (self.now + seconds, next(self._order), action, member))
         self.observer.wake_at(self.now + seconds)
 
-    def run_timers(self) -> float:
-        """Run the timers that are due, and return the time of the next."""
+    def run_timers(self) -> None:
         while self._timers and self._timers[0][0] <= self.now:
             _, _, action, member = heapq.heappop(self._timers)
             action(member)
+
+    def next_timer(self) -> float:
         return self._timers[0][0] if self._timers else math.inf
 
 

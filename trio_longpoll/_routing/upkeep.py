@@ -88,9 +88,7 @@ class Upkeep(Observer):
                 await trio.sleep_forever()
             self._alarm, self._alarm_at = trio.CancelScope(), -math.inf
             self._tick()
-            self._table.run_timers()
-            due = min(queue.review(), self._table.run_timers())
-            self._alarm_at = self._alarm.deadline = self._table.now if self._table.changed else due
+            self._alarm_at = self._alarm.deadline = queue.advance()
 
     def _tick(self) -> None:
         self._table.now = trio.current_time()

@@ -1,0 +1,114 @@
+"""Run the benchmarks. docs/performance.md has their methods."""
+
+import argparse
+import os
+import signal
+import sys
+import time
+import traceback
+from pathlib import Path
+
+from . import fan_out, in_process, peers, report, routing, scale, storage, tables
+from .processes import ROOT
+from .run import Run
+
+BENCHMARKS = {
+    benchmark.__name__: benchmark
+    for benchmark in (
+        in_process.delivery,
+        in_process.batching,
+        in_process.independence,
+        fan_out.fanout,
+        fan_out.latency,
+        scale.connections,
+        scale.keys,
+        scale.idle,
+        scale.stalls,
+        storage.durable,
+        storage.startup,
+        routing.calls,
+        routing.replicas,
+        routing.tail,
+    )
+}
+
+
+def parse(words):
+    parser = argparse.ArgumentParser(
+        prog="python -m tests.benchmarks",
+        description=__doc__,
+        epilog="\n".join(f"  {name:14}{each.__doc__}" for name, each in BENCHMARKS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add = parser.add_argument
+    add("names", nargs="*", metavar="NAME", help="benchmarks from the list below; default: all")
+    add("--tiny", action="store_true", help="only show that they work")
+    add("--no-peers", action="store_true", help="run only us and the bare floors")
+    add("--without", action="append", default=[], choices=peers.NAMES, help="leave a peer out")
+    add("--repeat", type=int, metavar="N", help="default: 3 or 5, by benchmark")
+    add("--out", type=Path, metavar="DIR", help="default: build/benchmarks")
+    add(
+        "--ray-python",
+        default=os.environ.get("RAY_PYTHON", sys.executable),
+        metavar="PATH",
+        help="an interpreter that has ray[serve]; default: $RAY_PYTHON, or this one",
+    )
+    options = parser.parse_args(words)
+    if unknown := [name for name in options.names if name not in BENCHMARKS]:
+        parser.error(f"no benchmark is named {unknown[0]!r}; there are {', '.join(BENCHMARKS)}")
+    if options.repeat is not None and options.repeat < 1:
+        parser.error("--repeat must be at least 1")
+    options.out = options.out or ROOT / "build" / ("benchmarks" + "-tiny" * options.tiny)
+    if options.tiny and options.out.resolve().is_relative_to(ROOT / "docs"):
+        parser.error("figures from --tiny mean nothing, so they do not go into the docs")
+    return options
+
+
+def find_peers(options):
+    found = {}
+    for name in peers.NAMES:
+        if options.no_peers or name in options.without:
+            continue
+        if program := peers.find(name, options.ray_python):
+            found[name] = program
+        else:
+            print(f"{name} is not installed, and is left out", file=sys.stderr)
+    return found
+
+
+def main(words=None):
+    """Return 1 if a benchmark failed to run. A missed target is a result, not a failure."""
+    options = parse(words)
+    found = find_peers(options)
+    results, failed = {}, []
+    for name in options.names or BENCHMARKS:
+        benchmark, start = BENCHMARKS[name], time.monotonic()
+        print(f"\n## {name}: {benchmark.__doc__}\n", flush=True)
+        run = Run(options.tiny, options.repeat, found)
+        try:
+            benchmark(run)
+        except Exception:
+            traceback.print_exc()
+            failed.append(name)
+            continue
+        results[name] = report.describe(benchmark, run)
+        report.save(options.out, name, results[name])
+        print(f"{tables.of_benchmark(results[name])}\n({time.monotonic() - start:.0f} s)")
+
+    from . import charts  # Only now, or the garbage collector would walk matplotlib while we time.
+
+    for name, result in results.items():
+        charts.draw(result, options.out / f"{name}.svg")
+    verdicts = [(name, each["met"]) for name in results for each in results[name]["targets"]]
+    missed = dict.fromkeys(name for name, met in verdicts if met is False)
+    print(f"\n{sum(met is True for _, met in verdicts)} of {len(verdicts)} targets met")
+    for label, names in (("MISSED in", missed), ("FAILED to run", failed)):
+        if names:
+            print(f"{label}: {', '.join(names)}")
+    print(f"Results are in {options.out}")
+    return 1 if failed else 0
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that children are ended.
+    sys.exit(main())

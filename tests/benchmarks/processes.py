@@ -1,0 +1,93 @@
+"""Child processes, and what they use."""
+
+import json
+import os
+import resource
+import select
+import signal
+import subprocess
+import sys
+import tempfile
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+
+#: Seconds after which whatever is awaited is taken never to come.
+PATIENCE = 120
+
+
+def allow_open_files(count):
+    """Raise this process's limit, which its children inherit, as far as it goes."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if hard < count + 200:
+        raise RuntimeError(f"{count} connections need more open files than {hard}; see ulimit -Hn")
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+def resident_bytes(pid):
+    return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * resource.getpagesize()
+
+
+@contextmanager
+def open_scratch():
+    """A folder on the checkout's disk: the system's temporary one may be in memory."""
+    (ROOT / "build").mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=ROOT / "build") as folder:
+        yield Path(folder)
+
+
+@contextmanager
+def open_process(*command, **options):
+    """Run a process for the length of the block. Its log is shown if the block fails."""
+    command = [str(word) for word in command]
+    with tempfile.TemporaryFile() as log:
+        options = {"stdout": log, "stderr": log, "cwd": ROOT, "start_new_session": True, **options}
+        with subprocess.Popen(command, **options) as process:
+            try:
+                yield process
+            except Exception as error:
+                log.seek(0)
+                if text := log.read()[-3000:].decode(errors="replace"):
+                    error.add_note(f"The log of {' '.join(command)} ends:\n{text}")
+                raise
+            finally:
+                end_session(process.pid)
+
+
+def end_session(leader):
+    """Kill a child and all that it has started. Ray's workers leave its process group."""
+    for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+        with suppress(ProcessLookupError):
+            if os.getsid(pid) == leader:
+                os.kill(pid, signal.SIGKILL)
+
+
+class Worker:
+    """One of ``programs`` in a process of its own, which reports in lines of JSON."""
+
+    def __init__(self, process):
+        self.pid = process.pid
+        self._process = process
+        #: Its first report, which it makes once it is ready.
+        self.ready = self._read()
+
+    def ask(self):
+        self._process.stdin.write(b"\n")
+        return self._read()
+
+    def _read(self):
+        with select.epoll() as epoll:
+            epoll.register(self._process.stdout, select.EPOLLIN)
+            line = epoll.poll(PATIENCE) and self._process.stdout.readline()
+        if not line:
+            raise RuntimeError(f"{self._process.args} has ended or is silent")
+        return json.loads(line)
+
+
+@contextmanager
+def open_worker(module, **arguments):
+    command = (sys.executable, "-m", f"{__package__}.programs.{module}", json.dumps(arguments))
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+    with open_process(*command, **pipes) as process:
+        yield Worker(process)

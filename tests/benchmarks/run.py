@@ -1,0 +1,62 @@
+"""One run of one benchmark: its settings, its figures, and the targets that they are held to."""
+
+import gc
+from statistics import median
+
+import attrs
+
+
+@attrs.define
+class Run:
+    tiny: bool = False
+    #: None leaves the number to each benchmark.
+    repeat: int | None = None
+    #: The program of each peer that takes part, by name.
+    peers: dict = attrs.Factory(dict)
+    #: Of the peers that have been started.
+    versions: dict = attrs.Factory(dict)
+    _measures: dict = attrs.Factory(dict)
+    _targets: list = attrs.Factory(list)
+
+    def size(self, full, tiny):
+        return tiny if self.tiny else full
+
+    def repeats(self, usual):
+        return self.repeat or self.size(usual, 1)
+
+    def turns(self, subjects, repeats):
+        """Yield each subject once a repeat, from a new start, so that drift hits all alike."""
+        subjects = list(subjects)
+        for repeat in range(self.repeats(repeats)):
+            start = repeat % len(subjects)
+            for subject in subjects[start:] + subjects[:start]:
+                gc.collect()
+                yield subject
+
+    def record(self, measure, unit, subject, value):
+        entry = self._measures.setdefault(measure, {"unit": unit, "samples": {}})
+        entry["samples"].setdefault(subject, []).append(value)
+
+    def target(self, measure, subject, against=None, *, at_most=None, at_least=None):
+        """Bound a subject's median, as a multiple of another's or else in the measure's unit."""
+        samples = self._measures[measure]["samples"]
+        value = met = None
+        if subject in samples and (against is None or against in samples):
+            base = 1 if against is None else median(samples[against])
+            if base > 0:  # At a tiny size, memory may not grow at all.
+                value = median(samples[subject]) / base
+                met = value <= at_most if at_least is None else value >= at_least
+        self._targets.append(
+            {
+                "measure": measure,
+                "subject": subject,
+                "against": against,
+                "value": value,
+                "at_most": at_most,
+                "at_least": at_least,
+                "met": met,
+            }
+        )
+
+    def results(self):
+        return {"tiny": self.tiny, "measures": self._measures, "targets": self._targets}

@@ -10,6 +10,7 @@ import grpc
 import pytest
 import trio
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, wrappers_pb2
+from trio.testing import wait_all_tasks_blocked
 
 from tests.transports.work import add_methods, grpc_request, until
 from trio_longpoll import Replica, ReplicaBusyError, ReplicaUnavailableError, open_host
@@ -147,19 +148,23 @@ async def test_a_deadline_is_a_cancellation_whichever_side_sees_it_first(work):
             assert scope.cancelled_caught
 
 
-async def test_unary_calls_take_no_thread_each(work, monkeypatch):
-    started = []
+async def test_unary_calls_take_no_thread_each(monkeypatch):
+    def wait(body, context):
+        turns.acquire(timeout=60)
+        return body
+
+    turns, started = threading.Semaphore(0), []
     start = threading.Thread.start
     monkeypatch.setattr(threading.Thread, "start", lambda self: (started.append(self), start(self)))
-    async with connect_to_server(unary=[echo], workers=1) as connection:
+    async with connect_to_server(unary=[wait], workers=1) as connection:
         started.clear()
-        for _ in range(200):
-            await connection.call(grpc_request("echo"))
-        async with trio.open_nursery() as nursery:
-            for _ in range(200):
-                nursery.start_soon(connection.call, grpc_request("echo"))
-        # A call that ends before its callback is added lets the thread go, as under load some do.
-        assert len(started) < 100
+        for at_once in [1] * 50 + [100]:
+            async with trio.open_nursery() as nursery:
+                for _ in range(at_once):
+                    nursery.start_soon(connection.call, grpc_request("wait"))
+                await wait_all_tasks_blocked()
+                turns.release(at_once)
+        assert len(started) == 2  # The channel's one thread, and the server's one worker.
 
 
 async def test_more_streams_can_wait_than_trio_allows_threads(host, work):

@@ -12,8 +12,13 @@ from tests.transports.http.servers import (
     response,
 )
 from tests.transports.work import http_request, respond, send_part
-from trio_longpoll import Replica, ReplicaUnavailableError, open_router, register
-from trio_longpoll.transports.http import HTTPTransport, Request, ResponseTooLargeError
+from trio_longpoll import Replica, ReplicaBusyError, ReplicaUnavailableError, open_router, register
+from trio_longpoll.transports.http import (
+    HTTPTransport,
+    Request,
+    ResponseTooLargeError,
+    open_replica,
+)
 
 GET = Request("GET", "/")
 
@@ -260,3 +265,42 @@ async def test_a_replica_closing_an_idle_connection_fails_no_request(host, farew
             await close[0].send(None)
             await closed[1].receive()
         assert router.statistics().retries == 0
+
+
+async def test_a_replica_outlasts_the_idle_connections_of_routers(
+    network, autojump_clock, host, work
+):
+    async def serve(task_status):
+        async with open_replica(host, "work", work.app) as served:
+            task_status.started(served.replica)
+            await trio.sleep(1)
+
+    async with trio.open_nursery() as nursery:
+        async with HTTPTransport().connect(await nursery.start(serve)) as connection:
+            await connection.call(http_request("echo"))
+            await trio.sleep(3.9)
+            with pytest.raises(ReplicaBusyError, match="draining"):
+                await connection.call(http_request("echo"))
+            await trio.sleep(0.3)  # With no connection left, it has no reason to stay.
+            with pytest.raises(ReplicaUnavailableError) as caught:
+                await connection.call(http_request("echo"))
+        assert not caught.value.maybe_ran
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        b"HTTP/1.0 200 OK\r\n\r\nhi",
+        b"HTTP/1.1 103 Early Hints\r\nlink: </a>\r\n\r\n" + response(200, body=b"hi"),
+        b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n2\r\nhi\r\n0\r\nlink: x\r\n\r\n",
+        response(200, body=b"hi") + response(500, b"link: x", body=b"unasked"),
+    ],
+)
+async def test_a_plain_server_may_frame_its_response_in_any_way(answer):
+    async def script(stream):
+        await read_head(stream)
+        await stream.send_all(answer)
+
+    reply = (await call_scripted(script)).value
+    assert (reply.status, reply.body) == (200, b"hi")
+    assert "link" not in reply.headers

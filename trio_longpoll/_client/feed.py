@@ -107,6 +107,7 @@ class Feed:
             if await self.sessions.streams_pass(pool, HELD_BACK_SECONDS):
                 del self._polled[pool]
                 polls.cancel()
+                return
 
     def _apply(self, message: BatchMessage, confirms: bool) -> None:
         hub, coverage = self._hub, self._coverage

@@ -22,7 +22,7 @@ from .batch import Batch, Update
 from .snapshots import format_id, parse_id
 from .sorted_keys import SortedKeys
 
-KEPT_REMOVALS = 1000
+KEPT_REMOVALS = 500
 KEPT_LIVES = 32
 NO_KEYS: frozenset[str] = frozenset()
 

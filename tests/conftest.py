@@ -1,11 +1,15 @@
 import os
+from functools import partial
 
 import hypothesis
 import pytest
+import trio
 
 pytest.register_assert_rewrite("tests.conformance.suite", "tests.support")
 
 from tests.support.network import MemoryNetwork  # noqa: E402
+
+pytest_plugins = ["trio_longpoll.testing"]
 
 # `nox -s soak` sets the variable, for long runs from fresh seeds.
 ANY_SPEED = {"deadline": None, "suppress_health_check": [hypothesis.HealthCheck.too_slow]}
@@ -19,3 +23,19 @@ async def network(autojump_clock):
     """A network in memory and a virtual clock, for all that the test opens."""
     with MemoryNetwork().installed() as network:
         yield network
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """pytest-trio takes a clock only from a test's own arguments; take it from fixtures too."""
+    for item in items:
+        if "autojump_clock" in getattr(item, "fixturenames", ()) and item.get_closest_marker(
+            "trio"
+        ):
+            item.add_marker(
+                pytest.mark.trio(run=partial(_run_on_virtual_clock, item)), append=False
+            )
+
+
+def _run_on_virtual_clock(item, test, *, clock, **options):
+    return trio.run(test, clock=item.funcargs["autojump_clock"], **options)

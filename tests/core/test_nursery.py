@@ -1,0 +1,48 @@
+import pytest
+import trio
+
+from trio_longpoll._core.nursery import open_hidden_nursery
+
+
+async def fail(error):
+    raise error
+
+
+@pytest.mark.parametrize(
+    "error", [KeyError("k"), KeyboardInterrupt(), ExceptionGroup("the caller's", [KeyError("k")])]
+)
+async def test_the_bodys_error_comes_out_as_itself(error):
+    error.__context__ = context = OSError()
+    with pytest.raises(type(error)) as caught:  # noqa: PT012
+        async with open_hidden_nursery() as nursery:
+            nursery.start_soon(trio.sleep_forever)
+            raise error
+    assert caught.value is error
+    assert error.__context__ is context
+
+
+async def test_a_tasks_error_ends_the_block_as_itself():
+    with pytest.raises(KeyError):  # noqa: PT012
+        async with open_hidden_nursery() as nursery:
+            nursery.start_soon(fail, KeyError())
+            await trio.sleep_forever()
+
+
+async def test_of_two_errors_the_bodys_is_raised_and_the_other_logged(caplog):
+    with pytest.raises(IndexError):  # noqa: PT012
+        async with open_hidden_nursery() as nursery:
+            nursery.start_soon(fail, KeyError("from the task"))
+            try:
+                await trio.sleep_forever()
+            finally:
+                raise IndexError
+    assert "from the task" in caplog.text
+
+
+async def test_an_outer_cancellation_passes_through():
+    with trio.CancelScope() as scope:
+        async with open_hidden_nursery() as nursery:
+            nursery.start_soon(trio.sleep_forever)
+            scope.cancel()
+            await trio.sleep_forever()
+    assert scope.cancelled_caught

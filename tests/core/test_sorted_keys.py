@@ -1,0 +1,23 @@
+import random
+
+from trio_longpoll._core.sorted_keys import SortedKeys
+
+
+def test_prefixes_are_found_while_runs_split_and_empty():
+    rng = random.Random(1)
+    everything = list({"".join(rng.choices("abc\U0010ffff", k=8)) for _ in range(9000)})
+    keys, model = SortedKeys(), set()
+
+    def check():
+        for prefix in ("", "a", "bc", "\U0010ffff", "cab", "d", *rng.sample(everything, 3)):
+            assert list(keys.under(prefix)) == sorted(k for k in model if k.startswith(prefix))
+
+    for gone in ("b", "a", ""):
+        for key in sorted(set(everything) - model, key=lambda _: rng.random()):
+            keys.add(key)
+            model.add(key)
+        check()
+        for key in [key for key in model if key.startswith(gone)]:
+            keys.remove(key)
+            model.remove(key)
+        check()

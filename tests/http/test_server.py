@@ -1,0 +1,109 @@
+"""HTTP/1.1 as the built-in server speaks it."""
+
+import pytest
+import trio
+
+from tests.support.serving import open_raw, read_until
+from trio_longpoll._http.server import Settings, open_http_server
+
+URL = "http://127.0.0.1"
+
+
+async def echo(exchange):
+    body = b""
+    while chunk := await exchange.receive_chunk():
+        body += chunk
+    if exchange.path == b"/fail":
+        raise KeyError("a bug")
+    if exchange.path == b"/slow":
+        await trio.sleep(float(exchange.query))
+    host = dict(exchange.headers).get(b"host", b"")
+    exchange.start(200, [])
+    exchange.write(b"<", host, exchange.path, b" ", body, b">")
+    await exchange.finish()
+
+
+@pytest.fixture
+async def server(network):
+    async with open_http_server(echo, "127.0.0.1", 80, Settings()) as server:
+        yield server
+
+
+@pytest.mark.parametrize("step", [1, 7, 10_000])
+async def test_pipelined_requests_are_answered_in_order_however_they_are_split(server, step):
+    data = (
+        b"\r\nPOST /a HTTP/1.1\r\nHOST: h \r\nContent-Length: 2\r\n\r\nhi"
+        b"POST /b HTTP/1.1\r\nTransfer-Encoding: Chunked\r\n\r\n1;x=y\r\nh\r\n1\r\no\r\n0\r\n"
+        b"Host: trailer\r\n\r\n"
+        b"POST /c HTTP/1.1\r\nConnection: Upgrade\r\nUpgrade: h2c\r\nContent-Length: 2\r\n\r\nup"
+        b"HEAD /d HTTP/1.1\r\n\r\n"
+        b"GET http://absolute/e HTTP/1.1\r\nHost: ignored\r\n\r\n"
+        b"GET /f HTTP/1.0\r\n\r\n"
+    )
+    async with open_raw(URL) as link:
+        for start in range(0, len(data), step):
+            await link.send_all(data[start : start + step])
+            await trio.sleep(0.001)
+        answers = (await read_until(link)).split(b"HTTP/1.1 200 OK\r\n")[1:]
+    assert [answer.partition(b"\r\n\r\n")[2] for answer in answers] == [
+        b"8\r\n<h/a hi>\r\n0\r\n\r\n",
+        b"7\r\n</b ho>\r\n0\r\n\r\n",
+        b"7\r\n</c up>\r\n0\r\n\r\n",
+        b"",
+        b"d\r\n<absolute/e >\r\n0\r\n\r\n",
+        b"</f >",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("data", "status"),
+    [
+        (b"\x16\x03\x01\x02\x00", 400),
+        (b"GET /a b HTTP/1.1\r\n\r\n", 400),
+        (b"POST / HTTP/1.1\r\nContent-Length: 1\r\nTransfer-Encoding: chunked\r\n\r\n", 400),
+        (b"POST / HTTP/1.1\r\nContent-Length: 1\r\nContent-Length: 2\r\n\r\n", 400),
+        (b"POST / HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\nzz\r\n", 400),
+        (b"POST / HTTP/1.1\r\nTransfer-Encoding: gzip, chunked\r\n\r\n", 501),
+        (b"CONNECT localhost:80 HTTP/1.1\r\n\r\n", 400),
+        (b"GET / HTTP/2.0\r\n\r\n", 505),
+        (b"GET / HTTP/1.1\r\nX: " + b"x" * 200_000, 431),
+        (b"GET /fail HTTP/1.1\r\nConnection: close\r\n\r\n", 500),
+    ],
+    ids=lambda each: repr(each)[:50],
+)
+async def test_what_cannot_be_answered_gets_a_problem_and_a_close(server, data, status):
+    async with open_raw(URL, data) as link:
+        answer = await read_until(link)
+    assert answer.startswith(b"HTTP/1.1 %d " % status)
+    assert b"application/problem+json" in answer
+    assert trio.current_time() == 0
+
+
+async def test_an_idle_connection_is_closed_in_silence(server):
+    async with open_raw(URL) as link:
+        assert await read_until(link) == b""
+    assert trio.current_time() == 75
+
+
+async def test_a_caller_that_leaves_mid_request_leaves_nothing(server):
+    async with open_raw(URL, b"POST / HTTP/1.1\r\nContent-Length: 9\r\n\r\nhalf"):
+        await trio.sleep(1)
+        assert server.connections == 1
+    await trio.sleep(0.001)
+    assert server.connections == 0
+
+
+async def test_leaving_the_block_lets_quick_requests_finish_and_ends_the_rest(network, nursery):
+    answers = {}
+
+    async def call(seconds):
+        async with open_raw(URL, b"GET /slow?%g HTTP/1.1\r\n\r\n" % seconds) as link:
+            answers[seconds] = await read_until(link)
+
+    async with open_http_server(echo, "127.0.0.1", 80, Settings()):
+        nursery.start_soon(call, 1.5)
+        nursery.start_soon(call, 100)
+        await trio.sleep(1)
+    assert trio.current_time() == 2
+    await trio.sleep(1)
+    assert (b"200 OK" in answers[1.5], answers[100]) == (True, b"")

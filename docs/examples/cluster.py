@@ -11,6 +11,7 @@ import itertools
 import json
 import logging
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -160,8 +161,17 @@ async def demonstrate(members: dict[str, trio.Process], servers: dict[str, trio.
 
 
 async def main() -> bool:
-    with tempfile.TemporaryDirectory() as directory:
+    async def stop_on_signal() -> None:
+        await anext(signals)
+        nursery.cancel_scope.cancel()
+
+    all_well = False
+    with (
+        trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM, signal.SIGHUP) as signals,
+        tempfile.TemporaryDirectory() as directory,
+    ):
         async with trio.open_nursery() as nursery:
+            nursery.start_soon(stop_on_signal)
             members = await start_etcd(nursery, directory)
             print("etcd:", *members)
             servers = dict([await start_server(nursery, list(members)) for _ in range(2)])
@@ -178,7 +188,9 @@ async def start(nursery: trio.Nursery, *command: str, **options: Any) -> trio.Pr
     async def kill(process: trio.Process) -> None:
         process.kill()  # Their data is about to be deleted.
 
-    run = partial(trio.run_process, command, check=False, deliver_cancel=kill, **options)
+    # In a group of its own it gets no Ctrl-C, which would look like one more failure.
+    options |= {"check": False, "deliver_cancel": kill, "process_group": 0}
+    run = partial(trio.run_process, command, **options)
     process: trio.Process = await nursery.start(run)
     return process
 
@@ -244,10 +256,7 @@ if __name__ == "__main__":
     logging.basicConfig(level=logging.ERROR)
     if shutil.which("etcd") is None:
         sys.exit("etcd is not on the PATH: install Debian's etcd-server or conda-forge's etcd")
-    try:
-        if sys.argv[1:2] == ["serve"]:
-            trio.run(serve, *sys.argv[2:])
-        all_well = trio.run(main)
-    except* KeyboardInterrupt:
-        all_well = False
-    sys.exit(0 if all_well else 1)
+    if sys.argv[1:2] == ["serve"]:
+        trio.run(serve, *sys.argv[2:])
+    else:
+        sys.exit(0 if trio.run(main) else 1)

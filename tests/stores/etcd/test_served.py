@@ -1,4 +1,6 @@
+import os
 import re
+import signal
 import sys
 from contextlib import AsyncExitStack
 
@@ -7,7 +9,7 @@ import trio
 
 from tests.stores.states import wait_for_state
 from tests.support.batches import apply, until
-from tests.support.programs import EXAMPLES, free_port, require
+from tests.support.programs import EXAMPLES, free_port, open_child, require
 from tests.support.serving import Restartable, open_served
 from trio_longpoll import open_client, open_server
 
@@ -77,3 +79,18 @@ async def test_the_cluster_example_rides_out_a_leader_a_server_and_a_compaction(
     assert counts["requests routed"] > 100
     for name in ("resyncs", "keys went back in time", "partial publishes seen", "requests failed"):
         assert counts[name] == 0
+
+
+async def test_the_cluster_example_leaves_nothing_behind_on_ctrl_c(tmp_path):
+    require("etcd")
+    command = sys.executable, "-u", EXAMPLES / "cluster.py"
+    async with open_child(*command, env=os.environ | {"TMPDIR": str(tmp_path)}) as example:
+        assert (await example.read_line()).startswith("etcd:")
+        assert (await example.read_line()).startswith("servers:")
+        command = [require("ps"), "-o", "pid=", "--ppid", str(example.process.pid)]
+        children = (await trio.run_process(command, capture_stdout=True)).stdout.decode().split()
+        example.process.send_signal(signal.SIGINT)
+        assert await example.process.wait() == 1
+    assert len(children) == 5
+    assert os.listdir(tmp_path) == []
+    assert not set(children) & set(os.listdir("/proc"))

@@ -74,7 +74,7 @@ def _loading(what: str) -> Iterator[None]:
     try:
         yield
     except ssl.SSLError as error:
-        cause = (error.reason or "not in PEM form").lower().replace("_", " ")
+        cause = error.reason.lower().replace("_", " ") if error.reason else "not in PEM form"
         raise ValueError(f"cannot use {what}: {cause}") from None
     except OSError as error:
         raise ValueError(f"cannot use {what}: {error.strerror}") from None

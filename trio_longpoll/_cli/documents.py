@@ -51,13 +51,24 @@ def parse(text: str, format: str) -> Any:
             return _with_dates_as_text(tomllib.loads(text))
         return json.loads(text, object_pairs_hook=_without_repeats)
     except json.JSONDecodeError as error:
-        cause = error.msg.removesuffix(" at").removesuffix(" starting")
         where = f"at line {error.lineno}, column {error.colno}"
-        raise ValueError(f"not valid JSON: {cause} ({where})") from None
+        raise ValueError(f"not valid JSON: {_cause_of(error)} ({where})") from None
     except tomllib.TOMLDecodeError as error:
         raise ValueError(f"not valid TOML: {error}") from None
     except RecursionError:
         raise ValueError("it nests too deep") from None
+
+
+def _cause_of(error: json.JSONDecodeError) -> str:
+    """Name the usual slips, for which json says only what it had expected."""
+    before, rest = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
+    if not error.msg.startswith(("Expecting", "Extra")):
+        return error.msg.removesuffix(" at").removesuffix(" starting")
+    if rest.startswith(("//", "/*", "#")):
+        return "comments are not allowed; TOML has them"
+    if before.endswith(",") and rest.startswith(("}", "]")):
+        return f"Illegal trailing comma before {rest[0]!r}"
+    return f"{error.msg}, found {repr(rest[0]) if rest else 'the end'}"
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

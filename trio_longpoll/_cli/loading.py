@@ -34,7 +34,7 @@ async def load(options: Namespace) -> None:
             return
         async with until_signalled(), open_hidden_nursery() as nursery:
             nursery.start_soon(loader.follow_file)
-            nursery.start_soon(loader.follow_resets)
+            await nursery.start(loader.follow_resets)
             await loader.keep_published()
 
 
@@ -45,9 +45,10 @@ class Loader:
         self._source = source
         self._options = options
         self._state = state
+        #: The last version that the source took, or None before the first.
+        self._accepted: dict[str, Any] | None = None
         #: The JSON of each key that this run has set, or None if the source may hold another.
         self._sent: dict[str, bytes | None] = {}
-        self._reported = False
         self._history_lost = False
         self._due = trio.Event()
 
@@ -61,7 +62,7 @@ class Loader:
         updates = {key: state[key] for key in state if before.get(key) != wanted[key]}
         others = (await self._source.get(prefixes=prune)).changed if prune else {}
         remove = {*before, *others} - state.keys()
-        if self._reported and not updates and not remove:
+        if self._accepted is not None and not updates and not remove:
             return
         try:
             snapshot_id = await self._source.publish(updates, remove=remove)
@@ -69,13 +70,14 @@ class Loader:
             if error.maybe_applied:
                 self._sent = before | dict.fromkeys([*updates, *remove])
             raise
-        self._sent, self._reported = wanted, True
+        self._sent, self._accepted = wanted, state
         await report(self._options, snapshot_id, updates, remove)
 
     async def keep_published(self) -> NoReturn:
         backoff = Backoff(0.5, 8.0)
         while True:
             self._due = trio.Event()
+            tried = self._state
             with trio.CancelScope() as waiting:
                 try:
                     await self.publish()
@@ -84,14 +86,19 @@ class Loader:
                     logger.warning("%s; trying again", error)
                     waiting.deadline = trio.current_time() + backoff.next_delay()
                 except (LimitError, ValueError) as error:
-                    if not self._reported:
+                    if self._accepted is None or tried is self._accepted:
                         raise
                     logger.error("%s: %s; keeping the last good state", self._options.file, error)
+                    if self._state is tried:
+                        self._state = self._accepted
+                    continue
                 await self._due.wait()
 
-    async def follow_resets(self) -> None:
+    async def follow_resets(self, task_status: trio.TaskStatus[None]) -> None:
         """A server that keeps its state in memory comes back from a restart without the keys."""
         async with self._source.listen() as listener:
+            await listener.receive()  # A restart before this would go unnoticed.
+            task_status.started()
             async for batch in listener:
                 self._history_lost |= batch.reset
                 self._due.set()

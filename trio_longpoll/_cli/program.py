@@ -24,6 +24,7 @@ def main() -> int:
 
 
 async def run(arguments: list[str]) -> Exit:
+    options = Namespace()
     try:
         options = parse_arguments(arguments)
         with _logging_to_stderr(_log_level(options)):
@@ -31,16 +32,18 @@ async def run(arguments: list[str]) -> Exit:
     except BrokenPipeError:
         return Exit.PIPE_CLOSED
     except (LongPollError, NotFoundError, ValueError, OSError) as error:
-        print(f"{PROGRAM}: {printable(_explain(error))}", file=sys.stderr)
+        print(f"{PROGRAM}: {printable(_explain(error, options))}", file=sys.stderr)
         return exit_code_of(error)
     return Exit.OK
 
 
-def _explain(error: Exception) -> str:
+def _explain(error: Exception, options: Namespace) -> str:
     if isinstance(error, OSError) and error.strerror:
         return error.strerror if error.filename is None else f"{error.filename}: {error.strerror}"
     if isinstance(error, AuthError):  # A server words this for those who write their own requests.
-        return str(error).replace("send `Authorization: Bearer TOKEN`", "see --help")
+        variable = "RELAY_TOKEN" if options.run is serving.serve else "TOKEN"
+        advice = f"set TRIO_LONGPOLL_{variable}"
+        return str(error).replace("send `Authorization: Bearer TOKEN`", advice)
     return str(error)
 
 

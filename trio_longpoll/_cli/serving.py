@@ -67,6 +67,8 @@ async def serve(options: Namespace) -> None:
 def _check_flags(options: Namespace, tokenless: bool) -> None:
     if options.url or options.tls_ca:
         raise ValueError("serve takes no --url or --tls-ca; see --bind, --port and --relay")
+    if options.data == "":
+        raise ValueError("--data needs the name of a file")
     for name, others in NEEDS.items():
         if getattr(options, name) is not None and not any(getattr(options, o) for o in others):
             raise ValueError(f"{flag(name)} needs {' or '.join(map(flag, others))}")

@@ -1,0 +1,174 @@
+import codecs
+import json
+import os
+
+import pytest
+import trio
+
+from tests.cli.running import finish, open_command, state_of
+from tests.support.serving import Restartable
+from trio_longpoll import Limits, SourceUnavailableError
+from trio_longpoll._cli.program import run
+
+STATE = {"name": "Zoë 世界", "routes/a": {"text": "one\ntwo\n", "ports": [1, 2]}}
+TEXTS = {
+    "state.json": json.dumps(STATE, indent=2, ensure_ascii=False),
+    "STATE.TOML": 'name = "Zoë 世界"\n["routes/a"]\ntext = """\none\ntwo\n"""\nports = [1, 2]\n',
+}
+
+
+@pytest.mark.parametrize("name", TEXTS)
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+async def test_a_file_loads_in_one_publish_however_it_was_saved(
+    cli, host, tmp_path, name, newline, encoding
+):
+    (tmp_path / name).write_text(TEXTS[name], encoding, newline=newline)
+    assert (await cli("load", tmp_path / name))[0] == 0
+    assert (await state_of(host), host.statistics().publishes) == (STATE, 1)
+
+
+async def test_toml_dates_become_iso_text(cli, host, tmp_path):
+    (tmp_path / "dates").write_text("a = [2030-01-02, 03:04:05, {b = 2030-01-02 03:04:05Z}]")
+    await cli("load", tmp_path / "dates", "--format", "toml")
+    dates = ["2030-01-02", "03:04:05", {"b": "2030-01-02T03:04:05+00:00"}]
+    assert await state_of(host) == {"a": dates}
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "cause"),
+    [
+        ("a.json", b'{"a": 1,\n "b": }', "line 2, column 7"),
+        ("a.json", b'{"a": 1,\n "b": "\xe9"}', "line 2 is not valid UTF-8"),
+        ("a.json", codecs.BOM_UTF16_LE + "{\n\n".encode("utf-16-le") + b"}", "line 3 is not valid"),
+        ("a.json", b'{"a": 1, "a": 2}', "'a' is given more than once"),
+        ("a.json", b'{"a": 1, "b": 1e999}', "value of 'b'"),
+        ("a.json", b'{"a": 1, "": 1}', "must not be empty"),
+        ("a.json", b'{"a": 1,\n}', "trailing comma"),
+        ("a.json", b"{\n// note\n}", "comments are not allowed; TOML has them (at line 2"),
+        ("a.json", '{"a":\xa01}'.encode(), "found '\\xa0'"),
+        ("a.json", b'{"a": "b', "Unterminated string (at line 1"),
+        ("a.json", b"[1]", "top level"),
+        ("a.toml", b"a = 1\nb = yes", "line 2"),
+        ("a.toml", b"a = 1\nb = nan", "value of 'b'"),
+        ("a.toml", b"\n", "empty"),
+    ],
+)
+async def test_a_broken_file_gets_its_cause_and_publishes_nothing(
+    cli, host, tmp_path, name, data, cause
+):
+    (tmp_path / name).write_bytes(data)
+    code, _, err = await cli("load", tmp_path / name)
+    assert (code, err.count("\n")) == (2, 1)
+    assert name in err and cause in err
+    assert await state_of(host) == {}
+
+
+async def test_only_prune_removes_other_keys(cli, host, tmp_path):
+    host.notify_changed({"app/old": 1, "other": 2})
+    (path := tmp_path / "a.json").write_text('{"app/new": 3}')
+    await cli("load", path)
+    assert await state_of(host) == {"app/old": 1, "other": 2, "app/new": 3}
+    assert (await cli("load", path, "--prune", "app/"))[1].startswith("set 1 key, removed 1 key at")
+    assert await state_of(host) == {"other": 2, "app/new": 3}
+
+
+async def test_watch_publishes_edits_until_sigterm(host, server, tmp_path):
+    (path := tmp_path / "a.toml").write_text("a = 1\nb = 2")
+    async with open_command("load", path, "--watch", "--json", "--url", server.url) as child:
+        assert json.loads(await child.read_line())["set"] == ["a", "b"]
+        path.write_text("a = 1\nc = 3")
+        done = json.loads(await child.read_line())
+        assert (done["set"], done["removed"]) == (["c"], ["b"])
+        child.process.terminate()
+        assert await finish(child) == (0, "")
+    assert await state_of(host) == {"a": 1, "c": 3}
+
+
+class Watching:
+    """``load --watch`` of a file that starts as ``a = 1``, on the virtual clock."""
+
+    def __init__(self, nursery, path):
+        self.path = path
+        self.server = Restartable(nursery, limits=Limits(max_value_bytes=10))
+        path.write_text("a = 1")
+        nursery.start_soon(run, ["load", str(path), "--watch", "--url", self.server.url])
+
+    async def settle(self):
+        await trio.sleep(20)
+        return await state_of(self.server.host)
+
+
+@pytest.fixture
+async def watching(network, nursery, tmp_path, monkeypatch):
+    # The virtual clock would run on while a thread reads the file or prints.
+    async def on_this_thread(function, *arguments, **_):
+        await trio.lowlevel.checkpoint()
+        return function(*arguments)
+
+    monkeypatch.setattr(trio.to_thread, "run_sync", on_this_thread)
+    return Watching(nursery, tmp_path / "a.toml")
+
+
+@pytest.mark.parametrize("broken", ["a = 2\nb = ", "", None, "a = 2\nb = 'past the limit'"])
+async def test_watch_keeps_the_last_good_state(watching, autojump_clock, caplog, broken):
+    await watching.server.start()
+    assert await watching.settle() == {"a": 1}
+    watching.path.unlink() if broken is None else watching.path.write_text(broken)
+    assert await watching.settle() == {"a": 1}
+    assert caplog.text.count("keeping the last good state") == 1
+
+    await watching.server.stop()
+    await watching.server.start()
+    assert await watching.settle() == {"a": 1}
+    watching.path.write_text("b = 100")
+    assert await watching.settle() == {"b": 100}
+
+
+async def test_watch_waits_for_a_server_and_leaves_other_keys_alone(watching, autojump_clock):
+    await trio.sleep(60)
+    await watching.server.start(state={"other": 0})
+    assert await watching.settle() == {"a": 1, "other": 0}
+    watching.path.write_text("a = true")
+    assert (await watching.settle())["a"] is True
+    watching.path.write_text("# no keys")
+    assert await watching.settle() == {"other": 0}
+
+
+async def test_watch_follows_a_link_that_is_replaced(watching, autojump_clock, tmp_path):
+    await watching.server.start()
+    await watching.settle()
+    for number in (2, 3):
+        (target := tmp_path / str(number)).write_text(f"a = {number}")
+        (tmp_path / "link").symlink_to(target)
+        os.replace(tmp_path / "link", watching.path)
+        assert await watching.settle() == {"a": number}
+    assert watching.server.host.statistics().publishes == 3
+
+
+async def test_watch_publishes_an_edit_made_while_the_server_was_away(watching, autojump_clock):
+    await watching.server.start()
+    await watching.settle()
+    await watching.server.stop()
+    watching.path.write_text("b = 2")
+    await trio.sleep(60)
+    await watching.server.start()
+    assert await watching.settle() == {"b": 2}
+
+
+async def test_watch_undoes_an_edit_whose_reply_was_lost(watching, autojump_clock, monkeypatch):
+    await watching.server.start()
+    await watching.settle()
+    host = watching.server.host
+    publish = host._publish
+
+    async def applied_but_failed(request):
+        await publish(request)
+        raise SourceUnavailableError("the reply is lost", maybe_applied=True)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(host, "_publish", applied_but_failed)
+        watching.path.write_text("a = 2\nb = 2")
+        assert await watching.settle() == {"a": 2, "b": 2}
+        watching.path.write_text("a = 1")
+    assert await watching.settle() == {"a": 1}

@@ -1,0 +1,108 @@
+import json
+import ssl
+
+import pytest
+import trustme
+
+from tests.cli.running import open_serve, state_of
+from tests.support.etcd import run_etcd
+from tests.support.serving import ask
+from trio_longpoll import AuthError, LimitError, open_client, open_server
+
+
+async def test_serve_applies_its_tokens_origins_and_limits(monkeypatch):
+    monkeypatch.setenv("TRIO_LONGPOLL_TOKEN", "writes")
+    flags = ["--read-token", "reads", "--max-value-bytes", 3, "--allow-origin", "https://app.test"]
+    async with open_serve(*flags, "--json") as line:
+        url = json.loads(line)["url"]
+        async with open_client(url, token="writes") as client:
+            await client.publish({"a": 1})
+            with pytest.raises(LimitError, match="max_value_bytes"):
+                await client.publish({"a": 1000})
+        async with open_client(url, token="reads") as client:
+            assert await state_of(client) == {"a": 1}
+            with pytest.raises(AuthError):
+                await client.publish({"a": 2})
+        answer = await ask(url, "GET", "/healthz", origin="https://app.test")
+        assert answer.headers["access-control-allow-origin"] == "https://app.test"
+
+
+async def test_a_data_file_outlives_the_server_and_serves_one_at_a_time(cli, tmp_path):
+    async with open_serve("--data", tmp_path / "state.db") as url:
+        assert (await cli("put", "a", "1", "--url", url))[0] == 0
+        code, _, err = await cli("serve", "--port", "0", "--data", tmp_path / "state.db")
+        assert (code, err.count("\n")) == (1, 1) and "state.db" in err
+    async with open_serve("--data", tmp_path / "state.db") as url:
+        assert await cli("get", "a", "--url", url) == (0, "1\n", "")
+
+
+async def test_serve_keeps_the_state_in_a_namespace_of_etcd(cli, tmp_path):
+    with run_etcd(tmp_path) as etcd:
+        async with open_serve("--etcd", etcd.urls[0], "--etcd-namespace", "team/") as url:
+            assert (await cli("put", "a", "1", "--url", url))[0] == 0
+        assert "team/a" in etcd.read("team/")
+
+
+async def test_a_relay_passes_writes_on_with_tls_on_both_sides(cli, host, tmp_path, monkeypatch):
+    authority = trustme.CA()
+    identity = authority.issue_cert("127.0.0.1")
+    authority.cert_pem.write_to_path(ca := tmp_path / "ca.pem")
+    identity.private_key_and_cert_chain_pem.write_to_path(pem := tmp_path / "identity.pem")
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    identity.configure_cert(context)
+    monkeypatch.setenv("TRIO_LONGPOLL_RELAY_TOKEN", "upstream")
+
+    async with (
+        open_server(host, port=0, token="upstream", ssl_context=context) as upstream,
+        open_serve(
+            *("--relay", upstream.url, "--upstream-tls-ca", ca),
+            *("--tls-cert", pem, "--tls-client-ca", ca),
+        ) as url,
+    ):
+        put = ["put", "--url", url, "--tls-ca", ca]
+        assert (await cli(*put, "a", "1", "--tls-cert", pem))[0] == 0
+        assert (await cli(*put, "b", "1", "--timeout", "1"))[0] in (6, 7)
+    assert await state_of(host) == {"a": 1}
+
+
+async def test_a_relay_starts_from_its_cache_while_its_upstream_is_down(cli, host, tmp_path):
+    host.notify_changed({"a": 1})
+    async with open_server(host, port=0) as upstream:
+        flags = ["--relay", upstream.url, "--relay-cache", tmp_path / "cache"]
+        async with open_serve(*flags) as url:
+            assert await cli("get", "--url", url, "a") == (0, "1\n", "")
+    async with open_serve(*flags) as url:
+        assert await cli("get", "--url", url, "a") == (0, "1\n", "")
+
+
+async def test_a_relay_whose_token_is_refused_is_exit_5(cli, host):
+    async with open_server(host, port=0, token="upstream") as upstream:
+        code, _, err = await cli("serve", "--port", "0", "--relay", upstream.url)
+    assert code == 5 and "TRIO_LONGPOLL_RELAY_TOKEN" in err.splitlines()[-1]
+
+
+async def test_a_port_in_use_is_one_line_and_exit_1(cli, server):
+    code, out, err = await cli("serve", "--port", str(server.port))
+    assert (code, out, err.count("\n")) == (1, "", 1)
+    assert "the port is in use" in err and "Errno" not in err
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--bind", "0.0.0.0"], "--allow-anonymous"),
+        (["--token", ""], "not empty"),
+        (["--port", "70000"], "port"),
+        (["--max-keys", "0"], "above zero"),
+        (["--data", "a", "--relay", "/"], "not allowed with"),
+        (["--data", ""], "--data"),
+        (["--relay", ""], "needs the scheme"),
+        (["--relay-token", "t"], "--relay-token needs --relay"),
+        (["--tls-key", "key.pem"], "--tls-cert is needed"),
+        (["--tls-cert", __file__], "not in PEM form"),
+    ],
+)
+async def test_bad_flags_are_one_line_and_exit_2(cli, flags, cause):
+    code, out, err = await cli("serve", "--port", "0", *flags)
+    assert (code, out, err.count("\n")) == (2, "", 1)
+    assert cause in err

@@ -1,0 +1,90 @@
+"""The examples that each show one use of the library."""
+
+import re
+import subprocess
+import sys
+from contextlib import asynccontextmanager
+
+import httpx
+import trio
+
+from tests.support.programs import EXAMPLES, open_child
+from tests.support.serving import open_raw, read_until
+from trio_longpoll import open_client
+
+
+async def output_of(example):
+    command = [sys.executable, "-W", "error", EXAMPLES / example]
+    result = await trio.run_process(command, capture_stdout=True, capture_stderr=True, check=False)
+    assert result.returncode == 0 and b"Traceback" not in result.stderr, result.stderr.decode()
+    return result.stdout.decode()
+
+
+@asynccontextmanager
+async def open_app(example, *flags):
+    """Give a client of the example's app, the other URLs that it printed, and its process."""
+    command = (sys.executable, EXAMPLES / example, "--port", 0, *flags)
+    async with open_child(*command, stderr=subprocess.PIPE) as child:
+        url, *others = re.findall(r"http://\S+", await child.read_line())
+        async with httpx.AsyncClient(base_url=url, trust_env=False, timeout=60) as http:
+            yield http, others, child.process
+        child.process.terminate()
+        assert await child.process.wait() == 0
+
+
+async def test_flags_change_a_running_app_and_a_bad_value_changes_nothing():
+    async with (
+        open_app("feature_flags.py", "--state-port", 0) as (http, [url], process),
+        open_client(url) as client,
+    ):
+
+        async def checkout():
+            return (await http.get("/checkout?user=42")).json()
+
+        assert await checkout() == {"checkout": "old", "banner": None}
+        await client.publish({"flags/shop": {"new_checkout_percent": 100, "banner": "Sale!"}})
+        with trio.fail_after(60):
+            while await checkout() != {"checkout": "new", "banner": "Sale!"}:
+                pass
+            await client.publish({"flags/shop": {"new_checkout_percent": 101}})
+            assert b"ignoring a value of 'flags/shop'" in await process.stderr.receive_some()
+        assert await checkout() == {"checkout": "new", "banner": "Sale!"}
+
+
+async def test_the_gateway_keeps_models_and_sessions_on_their_replicas():
+    async with open_app("model_gateway.py") as (http, _, _):
+
+        async def served_by(path):
+            return (await http.post(f"/models/{path}", content="hi")).headers["served-by"]
+
+        assert (await http.post("/models/mirror", content="one two")).text == "eno\nowt\n"
+        assert {await served_by("mirror") for _ in range(5)} == {"c"}
+        assert {await served_by("shout?session=1") for _ in range(5)} in ({"a"}, {"b"})
+        assert len({await served_by("title") for _ in range(5)}) == 1
+        assert (await http.post("/models/other")).status_code == 404
+
+
+async def test_the_gateway_streams_and_a_caller_that_hangs_up_frees_its_slot():
+    head = b"POST /models/shout HTTP/1.1\r\nhost: localhost\r\ncontent-length: 500000\r\n\r\n"
+    async with open_app("model_gateway.py") as (http, _, _):
+        for _ in range(13):  # One more than all the slots.
+            # A whole reply would take over an hour.
+            async with open_raw(str(http.base_url), head + b"word " * 100_000) as link:
+                with trio.fail_after(60):
+                    assert (await read_until(link, b"WORD\n")).startswith(b"HTTP/1.1 200")
+
+
+async def test_the_controller_scales_up_and_down_and_no_request_fails():
+    rising, falling = (await output_of("autoscaler.py")).split("The load falls")
+    assert " to 4\n" in rising
+    assert re.search(r" to 1\nRequests answered: [1-9]\d*, failures: 0\n", falling)
+
+
+async def test_httpx_calls_go_round_a_dead_replica():
+    output = await output_of("httpx_routing.py")
+    found = re.fullmatch(
+        r"a: usable, answered (\d+)\nb: usable, answered (\d+)\nc: unavailable, answered 0\n",
+        output,
+    )
+    assert found, output
+    assert int(found[1]) + int(found[2]) == 60

@@ -4,7 +4,7 @@ import ssl
 import pytest
 import trustme
 
-from tests.cli.running import open_serve, state_of
+from tests.cli.running import finish, open_command, open_serve, state_of
 from tests.support.etcd import run_etcd
 from tests.support.serving import ask
 from trio_longpoll import AuthError, LimitError, open_client, open_server
@@ -75,9 +75,12 @@ async def test_a_relay_starts_from_its_cache_while_its_upstream_is_down(cli, hos
         assert await cli("get", "--url", url, "a") == (0, "1\n", "")
 
 
-async def test_a_relay_whose_token_is_refused_is_exit_5(cli, host):
-    async with open_server(host, port=0, token="upstream") as upstream:
-        code, _, err = await cli("serve", "--port", "0", "--relay", upstream.url)
+async def test_a_relay_whose_token_is_refused_is_exit_5(host):
+    async with (
+        open_server(host, port=0, token="upstream") as upstream,
+        open_command("serve", "--port", 0, "--relay", upstream.url) as child,
+    ):
+        code, err = await finish(child)
     assert code == 5 and "TRIO_LONGPOLL_RELAY_TOKEN" in err.splitlines()[-1]
 
 

@@ -1,7 +1,10 @@
 """Development tasks. ``python3 noxfile.py --list`` names them; each does its own set-up."""
 
+import os
+import re
 import subprocess
 import sys
+import tempfile
 import venv
 from pathlib import Path
 
@@ -36,17 +39,72 @@ nox.options.default_venv_backend = "venv"
 
 PROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
 WITH_EXTRAS = ("-e", ".[grpc,prometheus]")
+LONG_RUNNING = ["tests/proof", "tests/core", "tests/routing", "tests/wire"]
 
 
 def group(name: str) -> tuple[str, ...]:
     return nox.project.dependency_groups(PROJECT, name)
 
 
+def pytest(session: nox.Session) -> list[str]:
+    """The caller's arguments, or else the whole suite on every core."""
+    return ["pytest", *(session.posargs or ["--numprocesses=auto", "--dist=worksteal"])]
+
+
 @nox.session
 def tests(session: nox.Session) -> None:
     """Run the tests. Arguments after -- go to pytest."""
     session.install(*WITH_EXTRAS, *group("tests"))
-    session.run("pytest", *session.posargs)
+    if not os.environ.get("TRIO_LONGPOLL_COVERAGE"):
+        session.run(*pytest(session))
+        return
+    session.run("coverage", "erase")
+    session.run("coverage", "run", "-m", *pytest(session))
+    session.run("coverage", "combine", "--quiet")
+    session.run("coverage", "report", "--fail-under=95")
+
+
+@nox.session(python=["3.12", "3.13"])
+def pythons(session: nox.Session) -> None:
+    """Run the tests on the other versions of Python, which must be on the PATH."""
+    session.install(*WITH_EXTRAS, *group("tests"))
+    session.run(*pytest(session))
+
+
+@nox.session
+def oldest(session: nox.Session) -> None:
+    """Run the tests on the lowest version of each dependency that the package allows."""
+    project = PROJECT["project"]
+    declared = [project["dependencies"], *project["optional-dependencies"].values()]
+    lowest = [each.replace(">=", "==") for requirements in declared for each in requirements]
+    session.install(*WITH_EXTRAS, *lowest, *group("tests"))
+    session.run(*pytest(session))
+
+
+@nox.session
+def soak(session: nox.Session) -> None:
+    """Run the simulation, the state machines, the fuzzers and real processes for long."""
+    session.install(*WITH_EXTRAS, *group("tests"))
+    chosen = session.posargs or ["--numprocesses=auto", *LONG_RUNNING]
+    session.run("pytest", "--timeout=3600", *chosen, env={"TRIO_LONGPOLL_SOAK": "1"})
+
+
+@nox.session
+def faults(session: nox.Session) -> None:
+    """Plant faults in a copy of the package, one at a time, and see the tests catch each."""
+    session.install(*WITH_EXTRAS, *group("tests"))
+    session.run("python", "-m", "tests.planted", *session.posargs)
+
+
+@nox.session
+def bench(session: nox.Session) -> None:
+    """Measure this package beside its peers. Pass -- --help for the options."""
+    session.install("-e", ".", *group("bench"))
+    arguments = " ".join(session.posargs)
+    has_or_skips_ray = re.search(r"--(no-peers|without[ =]ray|ray-python|help)", arguments)
+    if not has_or_skips_ray and "RAY_PYTHON" not in os.environ:
+        session.install("ray[serve]")
+    session.run("python", "-m", "tests.benchmarks", *session.posargs)
 
 
 @nox.session
@@ -63,6 +121,32 @@ def typing(session: nox.Session) -> None:
     """Run strict mypy on the package and the examples."""
     session.install(*WITH_EXTRAS, *group("typing"))
     session.run("mypy")
+
+
+@nox.session
+def docs(session: nox.Session) -> None:
+    """Build the manual into docs/_build."""
+    session.install(*WITH_EXTRAS, *group("docs"))
+    session.run("sphinx-build", "--quiet", "--fail-on-warning", "-E", "docs", "docs/_build")
+
+
+@nox.session
+def package(session: nox.Session) -> None:
+    """Install the wheel, and the last commit by its git URL, as a user would; run the main job."""
+    session.install("build")
+    program = (ROOT / "README.md").read_text().split("```python\n")[1].partition("```")[0]
+    with tempfile.TemporaryDirectory() as folder, session.chdir(folder):
+        session.run("python", "-m", "build", "--outdir", folder, ROOT, silent=True)
+        (wheel,) = Path(folder).glob("*.whl")  # Built from the sdist, which is thus checked too.
+        for name, requirement in (("wheel", str(wheel)), ("git", f"git+{ROOT.as_uri()}")):
+            session.run("python", "-m", "venv", name)
+            for tool, *arguments in (
+                ("pip", "install", "--quiet", requirement),
+                ("trio-longpoll", "--version"),
+                ("python", "-I", "-c", program),
+                ("python", "-I", str(ROOT / "docs/examples/demo.py")),
+            ):
+                session.run(Path(folder, name, "bin", tool), *arguments, external=True)
 
 
 @nox.session

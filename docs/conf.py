@@ -10,6 +10,7 @@ exclude_patterns = ["_build", "performance/*"]
 html_theme = "furo"
 html_show_copyright = False
 myst_heading_anchors = 3
+autodoc_default_options = {"members": True}
 autodoc_member_order = "bysource"
 autodoc_preserve_defaults = True
 autodoc_typehints = "signature"

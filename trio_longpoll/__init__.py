@@ -1,28 +1,130 @@
 """Push changing state to many listeners, and route requests to the replicas that it names."""
 
-from ._client.client import Client as Client
-from ._client.client import open_client as open_client
-from ._core.batch import Batch as Batch
-from ._core.batch import Update as Update
-from ._core.errors import AuthError as AuthError
-from ._core.errors import ConflictError as ConflictError
-from ._core.errors import LeaseLostError as LeaseLostError
-from ._core.errors import LimitError as LimitError
-from ._core.errors import LongPollError as LongPollError
-from ._core.errors import SourceUnavailableError as SourceUnavailableError
-from ._core.host import Host as Host
-from ._core.host import open_host as open_host
-from ._core.lease import Lease as Lease
-from ._core.listener import Listener as Listener
-from ._core.source import Source as Source
-from ._core.source import SourceStatistics as SourceStatistics
-from ._core.value import Value as Value
-from ._follow import open_value as open_value
-from ._follow import open_view as open_view
-from ._follow import run_callbacks as run_callbacks
-from ._routing import *  # noqa: F403
-from ._server.asgi import asgi_app as asgi_app
-from ._server.builtin import Server as Server
-from ._server.builtin import open_server as open_server
-from ._stores import *  # noqa: F403
-from ._wire.limits import Limits as Limits
+from ._client.client import Client, open_client
+from ._core.batch import Batch, Update
+from ._core.errors import (
+    AuthError,
+    ConflictError,
+    LeaseLostError,
+    LimitError,
+    LongPollError,
+    SourceUnavailableError,
+)
+from ._core.host import Host, open_host
+from ._core.lease import Lease
+from ._core.listener import Listener
+from ._core.source import Source, SourceStatistics
+from ._core.value import Value
+from ._follow import open_value, open_view, run_callbacks
+from ._routing.affinity import ConsistentHash, Locality, ModelAffinity
+from ._routing.balancing import PeakEWMA, PowerOfTwoChoices, RandomChoice, RoundRobin
+from ._routing.chunks import Chunks
+from ._routing.errors import (
+    BackPressureError,
+    CallCancelledError,
+    NoReplicaError,
+    ReplicaBusyError,
+    ReplicaDiedError,
+    ReplicaUnavailableError,
+)
+from ._routing.events import (
+    ReplicaAdded,
+    ReplicaEjected,
+    ReplicaRecovered,
+    ReplicaRemoved,
+    ReplicaUnavailable,
+    RouterEvent,
+)
+from ._routing.opening import open_router
+from ._routing.pending import PendingCall
+from ._routing.policy import Candidate, Policy, RoutingContext
+from ._routing.protection import Ejection, RetryBudget
+from ._routing.registration import Registration, register
+from ._routing.replica import Replica
+from ._routing.replica_set import ReplicaSet, ReplicaSetChange
+from ._routing.router import Router
+from ._routing.statistics import Histogram, ReplicaStatistics, RouterStatistics
+from ._routing.transport import (
+    Connection,
+    Reply,
+    StreamingConnection,
+    StreamingTransport,
+    Transport,
+)
+from ._server.asgi import asgi_app
+from ._server.builtin import Server, open_server
+from ._stores.errors import StoreError
+from ._stores.etcd.source import open_etcd
+from ._stores.sqlite.source import open_sqlite
+from ._wire.limits import Limits
+
+__all__ = [
+    "AuthError",
+    "BackPressureError",
+    "Batch",
+    "CallCancelledError",
+    "Candidate",
+    "Chunks",
+    "Client",
+    "ConflictError",
+    "Connection",
+    "ConsistentHash",
+    "Ejection",
+    "Histogram",
+    "Host",
+    "Lease",
+    "LeaseLostError",
+    "LimitError",
+    "Limits",
+    "Listener",
+    "Locality",
+    "LongPollError",
+    "ModelAffinity",
+    "NoReplicaError",
+    "PeakEWMA",
+    "PendingCall",
+    "Policy",
+    "PowerOfTwoChoices",
+    "RandomChoice",
+    "Registration",
+    "Replica",
+    "ReplicaAdded",
+    "ReplicaBusyError",
+    "ReplicaDiedError",
+    "ReplicaEjected",
+    "ReplicaRecovered",
+    "ReplicaRemoved",
+    "ReplicaSet",
+    "ReplicaSetChange",
+    "ReplicaStatistics",
+    "ReplicaUnavailable",
+    "ReplicaUnavailableError",
+    "Reply",
+    "RetryBudget",
+    "RoundRobin",
+    "Router",
+    "RouterEvent",
+    "RouterStatistics",
+    "RoutingContext",
+    "Server",
+    "Source",
+    "SourceStatistics",
+    "SourceUnavailableError",
+    "StoreError",
+    "StreamingConnection",
+    "StreamingTransport",
+    "Transport",
+    "Update",
+    "Value",
+    "asgi_app",
+    "open_client",
+    "open_etcd",
+    "open_host",
+    "open_router",
+    "open_server",
+    "open_sqlite",
+    "open_value",
+    "open_view",
+    "register",
+    "run_callbacks",
+]

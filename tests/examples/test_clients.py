@@ -14,7 +14,9 @@ ODD_KEY = 'p é/"\\\t\x01🔑,:}'
 
 def as_java_prints(state):
     compact = {"separators": (",", ":"), "ensure_ascii": False}
-    return "{" + ", ".join(f"{k}={json.dumps(v, **compact)}" for k, v in sorted(state.items())) + "}"
+    return (
+        "{" + ", ".join(f"{k}={json.dumps(v, **compact)}" for k, v in sorted(state.items())) + "}"
+    )
 
 
 @pytest.mark.parametrize(("program", "file"), [("java", "JavaClient.java"), ("node", "client.mjs")])

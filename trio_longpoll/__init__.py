@@ -128,3 +128,9 @@ __all__ = [
     "register",
     "run_callbacks",
 ]
+
+# Tracebacks and pickles should name errors as users import them.
+for _name in __all__:
+    if _name.endswith("Error"):
+        globals()[_name].__module__ = __name__
+del _name

@@ -97,6 +97,31 @@ async def test_a_source_whose_lock_was_deleted_stops_when_another_takes_over(pat
         assert await state_of(source) == {"a": 2}
 
 
+async def test_a_publish_to_a_file_that_was_deleted_is_not_acknowledged(path):
+    async with open_sqlite(path) as source:
+        path.unlink()
+        with pytest.raises(StoreError, match="deleted, moved or replaced"):
+            await source.publish({"a": 1})
+
+
+async def test_a_file_swapped_while_open_is_not_mixed_with_its_replacement(path, tmp_path):
+    await make(tmp_path / "backup")
+    async with open_sqlite(path) as source:
+        await source.publish({"b": 1})
+        path.rename(tmp_path / "old")
+        (tmp_path / "backup").rename(path)
+        with pytest.raises(StoreError, match="deleted, moved or replaced"):
+            await source.publish({"c": 1})
+    async with open_sqlite(path) as restored, open_sqlite(tmp_path / "old") as old:
+        assert (await state_of(restored), await state_of(old)) == ({"a": 1}, {"b": 1})
+
+
+async def test_a_directory_is_called_one(tmp_path):
+    with pytest.raises(StoreError, match="it is a directory"):
+        async with open_sqlite(tmp_path):
+            pass
+
+
 @pytest.mark.parametrize("content", [b"\n", b"{}", b"not a database\n" * 1000], ids=len)
 async def test_a_file_that_is_no_database_is_refused_unharmed(path, content):
     path.write_bytes(content)
@@ -167,6 +192,31 @@ async def test_a_publish_fails_cleanly_while_another_program_writes(path, monkey
         assert not caught.value.maybe_applied
         await source.publish({"b": 1})
         assert await state_of(source) == {"b": 1}
+
+
+async def test_publishes_that_share_a_commit_wait_for_another_program_once(path, monkeypatch):
+    async def publish(key):
+        with pytest.raises(SourceUnavailableError, match="another program"):
+            await source.publish({key: 1})
+
+    monkeypatch.setattr(file, "BUSY_SECONDS", 0)
+    async with open_sqlite(path) as source:
+        statements = []
+        source._file._db.set_trace_callback(statements.append)
+        with closing(sqlite3.connect(path)) as other:
+            other.execute("BEGIN IMMEDIATE")
+            async with trio.open_nursery() as nursery:
+                for key in "abcdefgh":
+                    nursery.start_soon(publish, key)
+        assert statements == ["BEGIN IMMEDIATE"]
+
+
+async def test_a_ttl_too_large_for_a_float_fails_its_caller_alone(path):
+    async with open_sqlite(path) as source:
+        with pytest.raises((OverflowError, ValueError)):
+            async with source.lease(10**400):
+                pass
+        await source.publish({"a": 1})
 
 
 async def test_a_cancelled_opening_leaves_the_file_free(path):

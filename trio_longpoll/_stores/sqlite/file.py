@@ -2,6 +2,7 @@
 
 import os
 import sqlite3
+import stat
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
@@ -45,12 +46,16 @@ ROWS_A_STATEMENT = 128
 
 # These come before the commit's last frame is whole in the log. After any other error, a failed
 # sync for one, recovery from a crash might still find the commit.
-_NOT_WRITTEN = {sqlite3.SQLITE_BUSY, sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_WRITE}
+_NOT_WRITTEN = {sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_WRITE}
 _EXPLANATIONS = {
     sqlite3.SQLITE_BUSY: "another program is writing to it",
     sqlite3.SQLITE_FULL: "the disk is full; free some space",
     sqlite3.SQLITE_IOERR: "the disk is full or failing; check its space, quota and health",
 }
+
+
+class BusyError(SourceUnavailableError):
+    """Another program has the write lock, so a smaller commit would only wait as long again."""
 
 
 class Row(NamedTuple):
@@ -84,6 +89,7 @@ class File:
     """One thread at a time may use it."""
 
     _db: sqlite3.Connection
+    _opened: os.stat_result
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -97,11 +103,15 @@ class File:
         self.path = Path(os.path.realpath(self.path))
         with suppress(FileExistsError):
             os.close(os.open(self.path, os.O_CREAT | os.O_EXCL, 0o600))
+        self._opened = self.path.stat()
+        if not stat.S_ISREG(self._opened.st_mode):
+            raise self._not_ours("it is a directory or a device")
         try:
             self._db = self._connect(self.path, BUSY_SECONDS)
             self._is_new()  # Leave no lock file beside a file that is not ours.
             self._lock()
             is_new = self._is_new()
+            self._resources.callback(self._empty_stranded_log)
             self._db.execute("PRAGMA synchronous = FULL")
             self._db.execute("PRAGMA fullfsync = ON")  # On macOS a plain fsync stops at the cache.
             self._db.execute("PRAGMA journal_mode = WAL")
@@ -124,6 +134,8 @@ class File:
     def write(self, commit: Commit) -> None:
         """Return once the commit is on disk, or raise one of the library's errors."""
         db = self._db
+        if self._has_moved():  # SQLite would go on writing to a file that no one will open again.
+            raise StoreError(f"{self.path} was deleted, moved or replaced while open; open it anew")
         try:
             with self._transaction():
                 moved = db.execute(
@@ -133,8 +145,8 @@ class File:
                 )
                 if not moved.rowcount:
                     raise StoreError(
-                        f"{self.path} was replaced, or opened by another process after its lock "
-                        "file was deleted; close this source"
+                        f"{self.path} was overwritten, or opened by another process after its "
+                        "lock file was deleted; close this source"
                     )
                 self._put(list(commit.rows.values()))
                 if commit.horizon > self._horizon:
@@ -157,6 +169,18 @@ class File:
             cached_statements=2 * ROWS_A_STATEMENT,
         )
         return self._resources.enter_context(closing(connection))
+
+    def _has_moved(self) -> bool:
+        try:
+            return not os.path.samestat(self._opened, self.path.stat())
+        except OSError as error:
+            return isinstance(error, FileNotFoundError | NotADirectoryError)
+
+    def _empty_stranded_log(self) -> None:
+        # SQLite leaves a moved file's log behind, and would replay it into the next of that name.
+        if self._has_moved():
+            with suppress(sqlite3.Error):
+                self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
 
     def _is_new(self) -> bool:
         """Whether the file is empty. Raises StoreError if it is neither that nor ours."""
@@ -185,8 +209,8 @@ class File:
             if _code_of(error) != sqlite3.SQLITE_BUSY:
                 raise
             raise StoreError(
-                f"{self.path} is in use by another open_sqlite, in this process or another; "
-                "to share it, serve it with open_server and connect with open_client"
+                f"{self.path} is in use by another open_sqlite or `serve --data`; "
+                "to share it, run one server of it and connect clients to that"
             ) from None
 
     @contextmanager
@@ -255,10 +279,10 @@ class File:
         if code == sqlite3.SQLITE_TOOBIG or isinstance(error, OverflowError):
             limit = self._db.getlimit(sqlite3.SQLITE_LIMIT_LENGTH)
             return LimitError(f"a key and its value are past SQLite's limit of {limit} bytes")
-        return SourceUnavailableError(
-            f"cannot write to {self.path}: {_explain(error)}",
-            maybe_applied=code not in _NOT_WRITTEN,
-        )
+        message = f"cannot write to {self.path}: {_explain(error)}"
+        if code & 0xFF == sqlite3.SQLITE_BUSY:
+            return BusyError(message)
+        return SourceUnavailableError(message, maybe_applied=code not in _NOT_WRITTEN)
 
     def _not_ours(self, why: str) -> StoreError:
         return StoreError(f"{self.path} is not a trio-longpoll file: {why}; choose another path")

@@ -47,7 +47,7 @@ class Group:
         return self._change(values, remove, publish.lease_id)
 
     def grant(self, lease_id: str, ttl: float) -> str:
-        self.commit.granted[lease_id] = float(ttl)
+        self.commit.granted[lease_id] = ttl
         self._steps.append(partial(self._leases.grant, ttl, lease_id))
         return self._snapshot_id
 

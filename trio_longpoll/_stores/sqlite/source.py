@@ -18,7 +18,7 @@ from ..._core.mirror import mirror
 from ..._core.source import Publish, Source
 from ..errors import StoreError
 from ..stored_values import store_values
-from .file import Contents, File
+from .file import BusyError, Contents, File
 from .group import Group
 
 T = TypeVar("T")
@@ -54,6 +54,7 @@ class SQLiteSource(Source):
 
     async def _grant(self, ttl: float) -> tuple[str, float]:
         lease_id = secrets.token_hex(12)
+        ttl = float(ttl)  # If it overflows, let that be on the caller's task and not the writer's.
         await self._request(lambda group: group.grant(lease_id, ttl))
         return lease_id, ttl
 
@@ -142,7 +143,9 @@ class SQLiteSource(Source):
     async def _fail(self, requests: Sequence[Request], error: LongPollError) -> None:
         if isinstance(error, StoreError):
             self._hub.fail(error)
-        elif len(requests) > 1 and not getattr(error, "maybe_applied", False):
+        elif len(requests) > 1 and not (
+            isinstance(error, BusyError) or getattr(error, "maybe_applied", False)
+        ):
             # One of them may be too large for what is left of the disk, and the others not.
             await self._commit(requests[: len(requests) // 2])
             await self._commit(requests[len(requests) // 2 :])

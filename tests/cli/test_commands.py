@@ -174,3 +174,8 @@ async def test_a_write_whose_reply_is_lost_is_exit_7(cli, nursery):
     url = f"http://127.0.0.1:{listener.socket.getsockname()[1]}"
     code, _, err = await cli("put", "k", "1", "--url", url)
     assert code == 7 and "outcome is unknown" in err
+
+
+async def test_a_closed_standard_input_is_one_line_and_exit_2(cli, monkeypatch):
+    monkeypatch.setattr("sys.stdin", None)
+    assert await cli("load", "-") == (2, "", "trio-longpoll: standard input: it is closed\n")

@@ -43,6 +43,34 @@ async def test_serve_keeps_the_state_in_a_namespace_of_etcd(cli, tmp_path):
         assert "team/a" in etcd.read("team/")
 
 
+async def test_serve_signs_in_to_etcd_with_flags_or_variables(cli, tmp_path, monkeypatch):
+    with run_etcd(tmp_path) as etcd:
+        etcd.call("auth/user/add", name="root", password="right-secret")
+        etcd.call("auth/user/grant", user="root", role="root")
+        etcd.call("auth/enable")
+        serve = ["serve", "--port", "0", "--etcd", etcd.url]
+        code, _, err = await cli(*serve)
+        assert (code, err.count("\n")) == (5, 1) and "a username and a password" in err
+
+        monkeypatch.setenv("TRIO_LONGPOLL_ETCD_USERNAME", "root")
+        monkeypatch.setenv("TRIO_LONGPOLL_ETCD_PASSWORD", "right-secret")
+        for flag in ("--etcd-username", "--etcd-password"):
+            code, _, err = await cli(*serve, flag, "wrong-secret")
+            assert (code, err.count("\n")) == (5, 1) and "secret" not in err
+        async with open_serve("--etcd", etcd.url) as url:
+            assert (await cli("put", "a", "1", "--url", url))[0] == 0
+
+
+async def test_a_data_file_that_is_lost_ends_the_server_with_one_line_and_exit_1(cli, tmp_path):
+    flags = "--port", 0, "--log-level", "error", "--data", tmp_path / "state.db"
+    async with open_command("serve", *flags) as child:
+        url = await child.read_line()
+        (tmp_path / "state.db").unlink()
+        assert (await cli("put", "a", "1", "--url", url, "--timeout", "1"))[0] in (6, 7)
+        code, err = await finish(child)
+    assert (code, err.count("\n")) == (1, 1) and "state.db was deleted" in err
+
+
 async def test_a_relay_passes_writes_on_with_tls_on_both_sides(cli, host, tmp_path, monkeypatch):
     authority = trustme.CA()
     identity = authority.issue_cert("127.0.0.1")
@@ -101,6 +129,8 @@ async def test_a_port_in_use_is_one_line_and_exit_1(cli, server):
         (["--data", ""], "--data"),
         (["--relay", ""], "needs the scheme"),
         (["--relay-token", "t"], "--relay-token needs --relay"),
+        (["--etcd", "http://127.0.0.1:0", "--etcd-username", "a"], "--etcd-password"),
+        (["--etcd", "http://127.0.0.1:0", "--etcd-password", "a"], "--etcd-username"),
         (["--tls-key", "key.pem"], "--tls-cert is needed"),
         (["--tls-cert", __file__], "not in PEM form"),
     ],

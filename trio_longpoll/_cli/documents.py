@@ -30,6 +30,8 @@ def read_state(path: str, format: str | None) -> dict[str, Any]:
 
 
 def read_text(path: str) -> str:
+    if path == STDIN and sys.stdin is None:
+        raise ValueError("it is closed")
     try:
         data = sys.stdin.buffer.read() if path == STDIN else Path(path).read_bytes()
         return data.decode(json.detect_encoding(data))

@@ -97,12 +97,16 @@ def _choose_source(options: Namespace) -> tuple[AbstractAsyncContextManager[Sour
         relay = open_client(*urls, token=token, ssl_context=ssl_context, cache=options.relay_cache)
         return relay, f"as a relay of {', '.join(urls)}"
     namespace = {} if options.etcd_namespace is None else {"namespace": options.etcd_namespace}
+    username = options.etcd_username or variable("ETCD_USERNAME") or None
+    password = options.etcd_password or variable("ETCD_PASSWORD") or None
+    if (username is None) != (password is None):
+        missing = "username" if username is None else "password"
+        raise ValueError(
+            f"etcd's {missing} is needed as well; "
+            f"set TRIO_LONGPOLL_ETCD_{missing.upper()}, or pass --etcd-{missing}"
+        )
     etcd = open_etcd(
-        *urls,
-        username=options.etcd_username or variable("ETCD_USERNAME") or None,
-        password=options.etcd_password or variable("ETCD_PASSWORD") or None,
-        ssl_context=ssl_context,
-        **namespace,
+        *urls, username=username, password=password, ssl_context=ssl_context, **namespace
     )
     return etcd, f"the state in etcd at {', '.join(urls)}"
 

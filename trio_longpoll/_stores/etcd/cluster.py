@@ -129,7 +129,7 @@ class Cluster:
 
     async def _authenticate(self, member: Member, refused_token: str) -> None:
         if self._credentials is None:
-            raise AuthError(f"{member} requires a user; pass username and password")
+            raise AuthError(f"{member} requires a user; give a username and a password")
         async with self._authenticating:  # A password check is slow by design: share one.
             if self._token == refused_token:
                 name, password = self._credentials

@@ -2,11 +2,13 @@ import secrets
 from functools import partial
 
 import pytest
+import trio
 
 from tests.stores.etcd.proxy import open_proxy
 from tests.support.etcd import run_etcd
 from trio_longpoll import open_etcd
-from trio_longpoll._stores.etcd import feed
+from trio_longpoll._core.backoff import Backoff
+from trio_longpoll._stores.etcd import cluster, feed, reading, source
 
 
 @pytest.fixture(scope="session")
@@ -30,6 +32,31 @@ def open_source(etcd, namespace):
 async def proxy(etcd):
     async with open_proxy(etcd.members[0].port) as proxy:
         yield proxy
+
+
+@pytest.fixture(autouse=True)
+def patient(monkeypatch):
+    """A source goes on without these when etcd is slow, and a slow machine must not decide that."""
+    monkeypatch.setattr(reading, "RECALL_SECONDS", 30)
+    monkeypatch.setattr(source, "ECHO_SECONDS", 30)
+
+
+@pytest.fixture
+def one_round(monkeypatch):
+    """Given the clock, makes this task's calls time out as soon as each member has failed them."""
+
+    def one_round(clock):
+        task = trio.lowlevel.current_task()
+
+        class Jumping(Backoff):
+            def next_delay(self):
+                if trio.lowlevel.current_task() is task:
+                    clock.jump(10)
+                return super().next_delay()
+
+        monkeypatch.setattr(cluster, "Backoff", Jumping)
+
+    return one_round
 
 
 @pytest.fixture

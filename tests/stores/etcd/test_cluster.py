@@ -3,6 +3,7 @@ from functools import partial
 
 import pytest
 import trio
+from trio.testing import wait_all_tasks_blocked
 
 from tests.stores.states import first_batch, state_of, wait_for_state
 from tests.support.batches import until
@@ -10,7 +11,6 @@ from tests.support.etcd import run_etcd
 from tests.support.programs import free_port
 from trio_longpoll import SourceUnavailableError, open_etcd
 from trio_longpoll._core.backoff import Backoff
-from trio_longpoll._stores.etcd.cluster import SUSPECT_SECONDS
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +45,7 @@ async def test_a_member_that_is_down_is_passed_over(etcd, namespace, first_url_f
             assert await state_of(source) == {"a": 1}
 
 
-async def test_a_server_that_is_not_etcd_is_named():
+async def test_a_server_that_is_not_etcd_is_named(mock_clock, one_round):
     async def answer(stream):
         await stream.receive_some()
         await stream.send_all(
@@ -55,23 +55,28 @@ async def test_a_server_that_is_not_etcd_is_named():
     async with trio.open_nursery() as nursery:
         port = free_port()
         await nursery.start(partial(trio.serve_tcp, answer, port, host="127.0.0.1"))
+        one_round(mock_clock)
         with pytest.raises(SourceUnavailableError, match="client URL of etcd"):
-            async with open_etcd(f"http://127.0.0.1:{port}", timeout=1):
+            async with open_etcd(f"http://127.0.0.1:{port}"):
                 pass
         nursery.cancel_scope.cancel()
 
 
 async def test_a_frozen_member_is_left_for_another(
-    cluster, namespace, first_url_first, frequent_checks
+    cluster, namespace, first_url_first, mock_clock, caplog
 ):
+    mock_clock.rate = 1
     leader = cluster.leader()
     frozen = next(member for member in cluster.members if member is not leader)
-    async with open_etcd(frozen.url, leader.url, namespace=namespace, timeout=3) as source:
+    async with open_etcd(frozen.url, leader.url, namespace=namespace, timeout=60) as source:
         await source.publish({"a": 1})
         frozen.freeze()
         try:
             async with open_etcd(leader.url, namespace=namespace) as other:
                 await other.publish({"a": 2})
+            while "lost the watch" not in caplog.text:
+                mock_clock.jump(30)
+                await wait_all_tasks_blocked()
             await wait_for_state(source, {"a": 2})
             await source.publish({"a": 3})
         finally:
@@ -80,37 +85,40 @@ async def test_a_frozen_member_is_left_for_another(
 
 
 async def test_a_lease_shorter_than_the_timeout_outlives_a_silent_member(
-    etcd, namespace, first_url_first, rare_checks, proxy
+    etcd, namespace, first_url_first, rare_checks, proxy, mock_clock
 ):
+    mock_clock.rate = 1
     async with (
-        open_etcd(proxy.url, etcd.url, namespace=namespace, timeout=600) as source,
-        source.lease(60) as lease,
+        open_etcd(proxy.url, etcd.url, namespace=namespace, timeout=6000) as source,
+        source.lease(600) as lease,
     ):
+        await proxy.wait_for_watch()
         proxy.silent = True
-        with trio.move_on_after(SUSPECT_SECONDS * 1.2) as first_try:
+        proxy.on_request = lambda _: mock_clock.jump(60)
+        with trio.move_on_after(60) as first_try:
             await source._renew(lease.id)
         assert first_try.cancelled_caught
         with trio.fail_after(30):
-            assert await source._renew(lease.id) == 60
+            assert await source._renew(lease.id) == 600
         proxy.cut()
 
 
 async def test_a_member_without_its_quorum_takes_no_write_and_the_source_recovers(
-    cluster, namespace, caplog
+    cluster, namespace, caplog, mock_clock, one_round
 ):
+    mock_clock.rate = 1
     lonely, *others = cluster.members
     async with open_etcd(lonely.url, namespace=namespace) as source:
         await source.publish({"a": 1})
         for member in others:
             member.kill()
         await until(lambda: "no leader" in caplog.text)
-        source._cluster.timeout = 0.5
+        one_round(mock_clock)
         with pytest.raises(SourceUnavailableError, match="quorum") as caught:
             await source.publish({"a": 2})
         assert not caught.value.maybe_applied
         assert await state_of(source) == {"a": 1}
 
-        source._cluster.timeout = 10
         await trio.to_thread.run_sync(cluster.start)
         await source.publish({"b": 1})
         assert await state_of(source) == {"a": 1, "b": 1}

@@ -1,7 +1,6 @@
 import ssl
 from functools import partial
 
-import httpx
 import pytest
 import trio
 import trustme
@@ -23,7 +22,7 @@ def client_context(certificate=True, **names):
 
 @pytest.fixture(scope="module")
 def secure(tmp_path_factory):
-    """TLS, client certificates, users, and tokens that last a second."""
+    """TLS, client certificates, and users."""
     directory = tmp_path_factory.mktemp("secure")
     AUTHORITY.cert_pem.write_to_path(directory / "authority.pem")
     certificate = AUTHORITY.issue_cert("127.0.0.1")
@@ -34,7 +33,6 @@ def secure(tmp_path_factory):
         f"--key-file={directory}/key.pem",
         f"--trusted-ca-file={directory}/authority.pem",
         "--client-cert-auth",
-        "--auth-token-ttl=1",
     ]
     with run_etcd(directory, flags=flags, ssl_context=client_context()) as etcd:
         add_user(etcd, "root", "", "READWRITE")
@@ -65,27 +63,18 @@ def open_as(secure, namespace):
     return open_as
 
 
-async def wait_until_expired(etcd, token):
-    async with httpx.AsyncClient(verify=client_context(), trust_env=False) as http:
-        for seconds in range(2, 10):
-            await trio.sleep(seconds + 0.2)  # Each use renews it, and etcd looks once a second.
-            reply = await http.post(
-                f"{etcd.url}/v3/kv/range", json={"key": "AA=="}, headers={"authorization": token}
-            )
-            if "invalid auth token" in reply.text:
-                return
-    raise AssertionError("the token does not expire")
-
-
-async def test_a_token_that_has_expired_is_replaced(secure, open_as, rare_checks):
+async def test_a_token_that_etcd_has_forgotten_is_replaced(secure, namespace, open_as, rare_checks):
     async with open_as("READWRITE") as source, source.lease(60) as lease:
         await source.publish({"a": 1}, lease=lease)
-        await wait_until_expired(secure, source._cluster._token)
+        forgotten = source._cluster._token
+        # etcd drops the user's tokens, just as it does those that expire.
+        secure.call("auth/user/changepw", name=f"{namespace}READWRITE", password="secret")
         async with trio.open_nursery() as nursery:
             for key in "bcd":
                 nursery.start_soon(source.publish, {key: 1})
         assert await state_of(source) == dict.fromkeys("abcd", 1)
         assert source.statistics().publishes == 4
+        assert source._cluster._token != forgotten
 
 
 @pytest.mark.parametrize(
@@ -104,9 +93,10 @@ async def test_wrong_credentials_are_an_auth_error(open_as, options, message):
     assert "secret" not in str(caught.value)
 
 
-async def test_an_untrusted_certificate_is_named(open_as):
+async def test_an_untrusted_certificate_is_named(open_as, mock_clock, one_round):
+    one_round(mock_clock)
     with pytest.raises(SourceUnavailableError, match="certificate verify failed"):
-        async with open_as("READ", ssl_context=ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), timeout=1):
+        async with open_as("READ", ssl_context=ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)):
             pass
 
 

@@ -5,6 +5,7 @@ import trio
 
 from tests.stores.etcd.proxy import open_proxy
 from tests.stores.states import cancel_at_every_checkpoint, state_of, wait_for_state
+from tests.support.etcd import run_etcd
 from trio_longpoll import (
     ConflictError,
     LeaseLostError,
@@ -88,7 +89,9 @@ async def test_a_publish_whose_reply_is_lost_is_not_sent_again(etcd, namespace, 
         assert proxy.paths.count("kv/txn") == 1
 
 
-async def test_a_publish_that_cannot_be_sent_has_not_applied(etcd, namespace, mock_clock):
+async def test_a_publish_that_cannot_be_sent_has_not_applied(
+    etcd, namespace, mock_clock, one_round
+):
     async with trio.open_nursery() as nursery:
 
         async def serve(task_status):
@@ -103,7 +106,7 @@ async def test_a_publish_that_cannot_be_sent_has_not_applied(etcd, namespace, mo
             await source.publish({"a": 1})
             stop.set()
             await stopped.wait()
-            mock_clock.autojump_threshold = 0.02
+            one_round(mock_clock)
             with pytest.raises(SourceUnavailableError, match=r"after 10 s.*refused") as caught:
                 await source.publish({"a": 2})
             assert not caught.value.maybe_applied
@@ -127,6 +130,16 @@ async def test_reads_wait_for_a_publish_that_the_watch_has_yet_to_bring(
                 await source.get("a")
             proxy.release_watches()
             assert (await listener.receive()).changed["a"].value == 1
+
+
+async def test_a_full_database_says_what_to_do_and_still_takes_removals(tmp_path):
+    with run_etcd(tmp_path, flags=["--quota-backend-bytes=500000"]) as etcd:
+        async with open_etcd(etcd.url) as source:
+            await source.publish({"a": 1})
+            with pytest.raises(SourceUnavailableError, match="alarm disarm"):
+                await source.publish({"b": "x" * 1_000_000})
+            await source.publish(remove=["a"])
+            assert await state_of(source) == {}
 
 
 async def test_a_ttl_is_raised_to_what_etcd_grants(open_source):

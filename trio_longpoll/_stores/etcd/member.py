@@ -124,6 +124,8 @@ class Member:
         for sign, kind, advice in _REFUSALS:
             if sign in message:
                 return kind(f"{self}: {message}; {advice}".removesuffix("; "))
+        if "space exceeded" in message:
+            message += "; compact and defragment it, then run `etcdctl alarm disarm`"
         # Timeouts are among these, and so is a full database, which etcd may report after it
         # has applied the write.
         return SourceUnavailableError(f"{self}: {message}", maybe_applied=True)

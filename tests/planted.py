@@ -150,8 +150,8 @@ FAULTS = [
     Fault(
         "register over a successor",
         "_routing/registration.py",
-        "if not superseded and (mark",
-        "if (mark",
+        "if not superseded and not intact",
+        "if not intact",
         ROUTING,
     ),
     Fault(

@@ -87,7 +87,8 @@ class Scripted:
     def __init__(self, script, connection):
         self.script = script
         self.connection = connection
-        self.call, self.stream, self.update = connection.call, connection.stream, connection.update
+        self.call, self.stream = connection.call, connection.stream
+        self.update_replica = connection.update_replica
 
     async def probe(self):
         self.script.log.append("probe")

@@ -186,3 +186,30 @@ async def test_an_async_callback_is_refused_even_in_disguise(autojump_clock):
     with pytest.raises(TypeError, match="must be synchronous"):
         async with open_fleet("a", on_event=lambda event: asynchronous(event)):
             await trio.sleep_forever()
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, SystemExit])
+async def test_an_interrupt_in_a_callback_ends_the_block_and_the_others_still_run(error):
+    def interrupt(_):
+        raise error
+
+    async def main():
+        async with open_fleet("a") as (router, _):
+            router.submit(trio.Event()).add_done_callback(ran.append)
+            router.submit(None).add_done_callback(interrupt)
+            await trio.sleep_forever()
+
+    ran = []
+    with pytest.raises(error):
+        await main()
+    assert len(ran) == 1
+
+
+@pytest.mark.parametrize("submit", [True, False], ids=["submit", "broadcast"])
+async def test_ctrl_c_in_a_call_on_another_task_comes_out_as_itself(submit):
+    async def interrupt():
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        async with open_fleet("a") as (router, _):
+            await (router.submit(interrupt).result() if submit else router.broadcast(interrupt))

@@ -286,3 +286,26 @@ async def test_a_new_replica_starts_slowly(autojump_clock):
         assert 30 < (await spread(router, 1000))["b"] < 150
         await trio.sleep(30.1)
         assert 420 < (await spread(router, 1000))["b"] < 580
+
+
+@pytest.mark.parametrize("error", [ReplicaUnavailableError, ReplicaDiedError])
+async def test_a_replica_is_not_lost_with_one_that_it_calls_through_the_same_router(error):
+    async with open_fleet("abc") as (router, fleet):
+        fleet["b"].call_error = fleet["c"].call_error = lambda: error("gone")
+        with pytest.raises(error):
+            await router.call(lambda: router.call(None, where=only("b")), where=only("a"))
+        assert router.statistics().replicas["a"].state == "usable"
+        with pytest.raises(error):
+            async with router.reserve(where=only("a")):
+                await router.call(None, where=only("c"))
+        assert router.statistics().replicas["a"].state == "usable"
+
+
+async def test_a_transport_may_raise_one_error_object_for_many_replicas():
+    error = ReplicaDiedError("gone")
+    async with open_fleet("ab") as (router, fleet):
+        for id in "ab":
+            fleet[id].call_error = lambda: error
+            with pytest.raises(ReplicaDiedError):
+                await router.call(None, where=only(id))
+        assert not router.statistics().replicas

@@ -229,3 +229,32 @@ async def test_a_slot_on_a_replica_lost_before_the_call_starts_is_given_back(aut
                 raise ReplicaUnavailableError("lost")
         await call.result()
         assert fleet["a"].log[-2:] == ["probe", "call"]
+
+
+async def test_a_slot_that_waiting_calls_cannot_use_costs_each_one_look(autojump_clock):
+    looked_at = []
+
+    def only_a(replica):
+        looked_at.append(replica.id)
+        return replica.id == "a"
+
+    async with open_fleet("abcdefgh", capacity=1) as (router, _):
+        for _ in range(11):
+            router.submit(trio.Event(), where=only_a)
+        await wait_all_tasks_blocked()
+        looked_at.clear()
+        id = await router.call(None)
+        assert looked_at == [id] * 10
+
+
+async def test_a_filter_that_raises_while_its_call_waits_fails_only_that_call(autojump_clock):
+    allowed = {"a": True, "b": False}
+    async with open_fleet("ab", capacity=1) as (router, _):
+        router.submit(trio.Event(), where=lambda replica: replica.id == "a")
+        waiting = router.submit(None, where=lambda replica: allowed[replica.id])
+        await wait_all_tasks_blocked()
+        del allowed["b"]
+        assert await router.call(None) == "b"
+        with pytest.raises(KeyError):
+            await waiting.result()
+        assert trio.current_time() == 0

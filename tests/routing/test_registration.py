@@ -182,3 +182,13 @@ async def test_entering_fails_if_the_source_is_away_or_silent(network, autojump_
         with pytest.raises(SourceUnavailableError, match="no answer in 3 s"):
             async with register(client, "s", OLD, ttl=1):
                 pytest.fail("entered")
+
+
+async def test_a_record_that_someone_has_edited_does_not_outlive_the_block(autojump_clock):
+    async with open_host() as host:
+        async with register(host, "s", OLD):
+            host.notify_changed({KEY: (await host.get(KEY)).changed[KEY].value | {"weight": 5}})
+            await trio.sleep(60)
+            assert await field(host, "weight") == 1
+            assert host.statistics().publishes == 3
+        assert await field(host) is None

@@ -15,6 +15,7 @@ from trio_longpoll import (
     Replica,
     ReplicaBusyError,
     ReplicaUnavailableError,
+    Reply,
     RetryBudget,
     RoundRobin,
     Router,
@@ -250,3 +251,49 @@ def test_errors_survive_pickling():
 
 def test_the_chunk_type_of_a_router_is_optional():
     assert Router[str, int].__args__ == (str, int)
+
+
+class Plain:
+    """A transport with no more than the protocol asks for, and a method of its own."""
+
+    def __init__(self, connect_seconds=0):
+        self.connect_seconds = connect_seconds
+
+    @asynccontextmanager
+    async def connect(self, replica):
+        await trio.sleep(self.connect_seconds)
+        yield self
+
+    async def call(self, request):
+        return Reply(request)
+
+    async def probe(self):
+        return None
+
+    def update(self, table, row):
+        pytest.fail("this is none of the router's business")
+
+
+async def test_a_transport_that_is_slow_to_connect_gets_there(autojump_clock):
+    async with open_host() as host, open_router(host, "s", Plain(10)) as router:
+        host.notify_changed({"replicas/s/a": {"address": "a"}})
+        await trio.sleep(60)
+        assert await router.call(1) == 1
+
+
+async def test_a_connection_may_have_an_update_method_of_its_own(autojump_clock):
+    async with open_host() as host, open_router(host, "s", Plain()) as router:
+        for weight in 1, 2:
+            host.notify_changed({"replicas/s/a": {"address": "a", "weight": weight}})
+            await wait_all_tasks_blocked()
+        assert router.statistics().replicas["a"].replica.weight == 2
+
+
+async def test_an_async_policy_is_refused_on_opening():
+    class Async:
+        async def choose(self, candidates, context):
+            return candidates[0]
+
+    with pytest.raises(TypeError, match="must be synchronous"):
+        async with open_fleet("a", policy=Async()):
+            pass

@@ -5,7 +5,7 @@ from contextlib import suppress
 import grpc
 import pytest
 import trio
-from trio.testing import assert_checkpoints
+from trio.testing import assert_checkpoints, wait_all_tasks_blocked
 
 from tests.transports.work import until
 from trio_longpoll import ReplicaBusyError, ReplicaUnavailableError, open_router
@@ -221,3 +221,55 @@ async def test_cancellation_at_any_checkpoint_leaves_no_slot_or_socket(rig, stre
         await observer.probe()
         before = sockets()
         assert await at_every_checkpoint(use, check) >= 3
+
+
+async def test_closing_the_router_ends_a_stream_that_another_task_reads(rig, host, work):
+    async def read(router):
+        async with router.stream(rig.request("drip")) as chunks:
+            await chunks.receive()
+            reading.set()
+            with pytest.raises(trio.ClosedResourceError), trio.fail_after(30):
+                await chunks.receive()
+
+    reading = trio.Event()
+    async with (
+        rig.serve(),
+        trio.open_nursery() as nursery,
+        open_router(host, "work", rig.transport) as router,
+    ):
+        nursery.start_soon(read, router)
+        await reading.wait()
+        await work.expect("held")
+        await wait_all_tasks_blocked()
+
+
+@pytest.mark.parametrize("rig", ["http", "grpc"], indirect=True)
+async def test_closing_the_router_ends_a_call_that_another_task_has_sent(rig, host, work):
+    async def call(router):
+        with pytest.raises(trio.ClosedResourceError, match="router is closed"), trio.fail_after(30):
+            await router.call(rig.request("hold"), idempotent=True)
+
+    async with rig.serve(), trio.open_nursery() as nursery:
+        async with open_router(host, "work", rig.transport) as router:
+            nursery.start_soon(call, router)
+            await work.expect("held")
+        await work.expect("cancelled")
+
+
+@pytest.mark.parametrize("rig", ["http", "grpc"], indirect=True)
+async def test_a_closed_connection_sends_nothing(rig, work):
+    async with rig.serve() as served:
+        async with rig.transport.connect(served.replica) as connection:
+            pass
+        with pytest.raises(trio.ClosedResourceError):
+            await connection.call(rig.request("echo"))
+    assert work.runs == []
+
+
+@pytest.mark.parametrize("rig", ["http", "grpc"], indirect=True)
+async def test_a_request_of_the_wrong_type_is_told_which_is_right(rig):
+    async with rig.connect() as connection:
+        with pytest.raises(TypeError, match=r"Request.*not builtins\.str"):
+            await connection.call("/")
+        with pytest.raises(TypeError, match=r"Request.*not builtins\.str"):
+            await open_stream(connection, "/")

@@ -36,7 +36,7 @@ async def test_capacity_holds_across_connections_and_follows_the_record():
             assert await other.probe() == 1
             with pytest.raises(ReplicaBusyError):
                 await other.call(2)
-            other.update(Replica("a", "here", max_ongoing_requests=2))
+            other.update_replica(Replica("a", "here", max_ongoing_requests=2))
             async with other.stream(2) as reply:
                 assert reply.queue_length == 2
         assert await other.probe() == 0

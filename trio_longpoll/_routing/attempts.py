@@ -106,17 +106,17 @@ class Attempts:
         """Act on a transport's error. If the call is to go on, put it back in the queue."""
         member = ticket.member
         assert member is not None
-        if self._is_signal(error) and self._may_repeat(ticket, member, error, idempotent):
+        if self._guard.closed and isinstance(error, (*_SIGNALS, trio.ClosedResourceError)):
+            raise self._guard.closed_error() from error
+        if self._is_signal(ticket, error) and self._may_repeat(ticket, member, error, idempotent):
             self._table.now = self._now()
             health.raised(member, error)
             self._queue.reenter(ticket)
             return True
-        self.note_last_error(member, error)
+        self.note_last_error(ticket, error)
         return False
 
     def _may_repeat(self, ticket: Ticket, member: Member, error: Exception, twice: bool) -> bool:
-        if self._guard.closed:
-            raise self._guard.closed_error() from error
         if isinstance(error, ReplicaBusyError):
             return True
         maybe_ran = not isinstance(error, ReplicaUnavailableError) or error.maybe_ran
@@ -140,20 +140,34 @@ class Attempts:
         self._table.now = self._now()
         health.replied(member, reply, asked_at, ours)
 
-    def note_last_error(self, member: Member, error: Exception) -> None:
+    def note_last_error(self, ticket: Ticket, error: Exception) -> None:
         """Act on an error that goes on to the caller."""
+        member = ticket.member
+        assert member is not None
         self._table.now = self._now()
         self._table.totals.failures += 1
-        signal = self._is_signal(error)
+        signal = self._is_signal(ticket, error)
         if not self._guard.closed:
             health.raised(member, error if signal else None)
-        if signal and "_router" not in vars(error):
-            vars(error)["_router"] = id(self)
+        if signal and "_origin" not in vars(error):
+            vars(error)["_origin"] = id(self), ticket.number, member.replica.id
             error.add_note(f"from replica {member.replica.id!r} of {self._table.service!r}")
 
-    def _is_signal(self, error: Exception) -> bool:
-        # One that another router let out is about a replica behind ours, which is itself fine.
-        return isinstance(error, _SIGNALS) and vars(error).get("_router", id(self)) == id(self)
+    def _is_signal(self, ticket: Ticket, error: Exception) -> bool:
+        """Whether an error is the transport's word on the ticket's own replica.
+
+        It is not if it came out of a call made within this one, by a handler or a ``reserve``
+        block: one through another router, or a later one to another replica. Having come out of
+        some call is no proof of that, since a transport may raise one object many times.
+        """
+        if not isinstance(error, _SIGNALS):
+            return False
+        if "_origin" not in vars(error):
+            return True
+        assert ticket.member is not None
+        router, number, replica_id = vars(error)["_origin"]
+        inner = number > ticket.number and replica_id != ticket.member.replica.id
+        return router == id(self) and not inner
 
 
 def check_preferences(key: object, model: object, where: object) -> None:

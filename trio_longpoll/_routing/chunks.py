@@ -31,7 +31,7 @@ class Chunks(trio.abc.ReceiveChannel[Chunk_co]):
         Raises:
             trio.EndOfChannel: The reply is complete.
             ReplicaUnavailableError: The replica was lost. A stream is not retried once it is open.
-            trio.ClosedResourceError: The channel is closed, or its block has ended.
+            trio.ClosedResourceError: The channel is closed, or its block or its router's has ended.
         """
         if self._closed:
             raise trio.ClosedResourceError("this stream is closed")
@@ -40,7 +40,9 @@ class Chunks(trio.abc.ReceiveChannel[Chunk_co]):
         except trio.EndOfChannel:
             raise
         except Exception as error:
-            if not (self._failed or self._closed):
+            if self._closed:  # By another task, which is no fault of the replica.
+                raise trio.ClosedResourceError("this stream is closed") from error
+            if not self._failed:
                 self._failed = True
                 self._on_error(error)
             raise

@@ -84,8 +84,9 @@ async def open_router(
     """Route to the replicas of a service, for the length of an ``async with`` block.
 
     Opening does not wait for the source. Leaving the block cancels submitted calls, closes the
-    connections, and runs the callbacks that are still due. An exception from the policy or from a
-    callback cancels the block and comes out of it, as does an :exc:`AuthError` from the source.
+    streams and connections, and runs the callbacks that are still due. An exception from the policy
+    or from a callback cancels the block and comes out of it, as does an :exc:`AuthError` from the
+    source.
 
     Args:
         policy: Chooses each call's replica. The default is :class:`PowerOfTwoChoices`, behind
@@ -97,7 +98,8 @@ async def open_router(
         ejection: When to stop calling a replica that keeps failing; ``None`` for never.
         retry_budget: How often calls may be repeated.
         slow_start: Over how many seconds a new replica's weight rises from a tenth to the whole.
-        probe_timeout: How many seconds a probe, or the transport's ``connect``, may take.
+        probe_timeout: How many seconds a probe may take. The transport's ``connect`` has as long
+            at first, and twice as long after each time that it runs out.
     """
     check_source(source)
     check_service(service)
@@ -141,9 +143,7 @@ async def open_router(
                         with block.scope:
                             yield router
                     finally:
-                        router._guard.closed = True
-                        queue.close(router._guard.closed_error)
-                        upkeep.first_membership.set()
+                        await router._aclose()
             finally:
                 owner.close()
 
@@ -153,9 +153,9 @@ class Block:
 
     def __init__(self) -> None:
         self.scope = trio.CancelScope()
-        self._failure: Exception | None = None
+        self._failure: BaseException | None = None
 
-    def fail(self, error: Exception) -> None:
+    def fail(self, error: BaseException) -> None:
         if self._failure is None:
             self._failure = error
             self.scope.cancel()
@@ -168,6 +168,11 @@ class Block:
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         if self._failure is None or error is self._failure:
             return
-        if error is None or isinstance(error, trio.Cancelled):
+        # Ctrl-C or an exit in a callback must not be lost to an error that it may have caused.
+        if (
+            error is None
+            or isinstance(error, trio.Cancelled)
+            or not isinstance(self._failure, Exception)
+        ):
             raise self._failure
         logger.error("a second failure, while %r ends the block", error, exc_info=self._failure)

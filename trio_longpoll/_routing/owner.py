@@ -28,7 +28,7 @@ class Owner:
 
     task: trio.lowlevel.Task
 
-    def __init__(self, on_failure: Callable[[Exception], object]) -> None:
+    def __init__(self, on_failure: Callable[[BaseException], object]) -> None:
         self._on_failure = on_failure
         self._thread = threading.get_ident()
         self._token = trio.lowlevel.current_trio_token()
@@ -84,5 +84,5 @@ class Owner:
             if inspect.iscoroutine(result := callback(argument)):
                 result.close()
                 raise _not_synchronous("a callback", callback)
-        except Exception as error:
+        except BaseException as error:  # Ctrl-C too: the owner must live to run the others.
             self._on_failure(error)

@@ -51,6 +51,8 @@ class PendingCall(Generic[Response_co]):
         """
         self._guard.check_thread()
         await self._done.wait()
+        # If Ctrl-C ended the call, it is cancelling the block, and must be what comes out of it.
+        await trio.lowlevel.checkpoint_if_cancelled()
         return self.result_nowait()
 
     def result_nowait(self) -> Response_co:

@@ -1,5 +1,6 @@
 """What a policy is, and what it is shown."""
 
+import inspect
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -72,8 +73,8 @@ class Policy(Protocol):
 
         The candidates are the usable replicas that pass the call's ``where``, full ones included.
         At least one is ``available``; choosing one that is not makes the call wait too. A waiting
-        call is offered again whenever a slot is freed, so this may run many times for one call.
-        It must not block or call the router. If it raises, the router's block fails.
+        call is offered again whenever a slot that it may use is freed, so this may run many times
+        for one call. It must not block or call the router. If it raises, the router's block fails.
         """
 
 
@@ -83,4 +84,6 @@ def check_policy(policy: Policy, argument: str) -> Policy:
             f"{argument} must be an object with a choose method, such as RoundRobin(), "
             f"not {policy!r}"
         )
+    if inspect.iscoroutinefunction(policy.choose):
+        raise TypeError(f"the choose method of {argument} must be synchronous: {policy!r}")
     return policy

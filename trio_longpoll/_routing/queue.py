@@ -102,7 +102,7 @@ class Queue:
             ticket.member = None
             self.table.release(member)
             if self.waiting:
-                self._serve()
+                self._serve(member)
         else:
             place = bisect_left(self.waiting, ticket.number, key=_number)
             if place < len(self.waiting) and self.waiting[place] is ticket:
@@ -158,13 +158,18 @@ class Queue:
             self._review_at = min(self._review_at, due)
             self.table.observer.wake_at(due)
 
-    def _serve(self) -> None:
+    def _serve(self, freed: Member | None = None) -> None:
+        """Give the free slots to waiting calls. ``freed``: all that is new is a slot there."""
         if self.table.changed:
             self._review()
             return
         place, free = 0, self.table.roster.free
         while free and place < len(self.waiting):
-            if self._offer(ticket := self.waiting[place]):
+            ticket = self.waiting[place]
+            # Saves running the filter on every replica, for each call that waits for another.
+            if ticket.where is not None and freed is not None and _rules_out(ticket.where, freed):
+                place += 1
+            elif self._offer(ticket):
                 del self.waiting[place]
                 if ticket.wake is not None:
                     ticket.wake()
@@ -247,3 +252,10 @@ class Queue:
         summary = ", ".join(f"{count} {state}" for state, count in states.items())
         example = next((f" ({m.replica.id!r}: {m.outage})" for m in members if m.outage), "")
         return f"of {len(members)} listed, {summary}{example}"
+
+
+def _rules_out(where: Callable[[Replica], object], member: Member) -> bool:
+    try:
+        return not where(member.replica)
+    except Exception:
+        return False  # The offer meets the error again, and ends the call with it.

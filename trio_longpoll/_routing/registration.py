@@ -47,8 +47,8 @@ class Registration:
         self._guard = Guard("registration")
         self._mark = secrets.token_hex(8)
         self._replaceable = [self._mark]
-        #: The lease under which the present ``_replica`` is known to have been written.
-        self._written: Lease | None = None
+        #: The lease and the snapshot id with which the present ``_replica`` was written, if known.
+        self._written: tuple[Lease, str] | None = None
         self._superseded = False
         self._writing = trio.Lock()
         self._in_doubt = trio.Event()
@@ -156,8 +156,11 @@ class Registration:
             if superseded and not self._superseded:
                 logger.warning("%r was written by a successor, and is left to it", self._key)
             self._superseded = superseded
-            if not superseded and (mark != self._mark or self._written is not self._lease):
-                await self._write({self._key: None if found is None else found.snapshot_id})
+            snapshot_id = None if found is None else found.snapshot_id
+            # Not the mark alone: an edited copy of our record has it too, but not our lease.
+            intact = self._written == (self._lease, snapshot_id)
+            if not superseded and not intact:
+                await self._write({self._key: snapshot_id})
             return True
         return False
 
@@ -167,8 +170,8 @@ class Registration:
     async def _write(self, expect: Mapping[str, str | None] | None) -> None:
         lease = self._lease
         record = to_record(self._replica) | {MARK: self._mark}
-        await self._source.publish({self._key: record}, lease=lease, expect=expect)
-        self._written = lease
+        snapshot_id = await self._source.publish({self._key: record}, lease=lease, expect=expect)
+        self._written = lease, snapshot_id
 
 
 def _mark_of(found: Update | None) -> Any:
@@ -182,8 +185,8 @@ async def register(
     """List a replica in a service, under a lease, for the length of an ``async with`` block.
 
     Entering publishes the record, over any that has the same id. From then on the registration
-    rides out an unavailable source, and puts the key back whenever it is missing, but never over
-    a successor's. Leaving the block, by cancellation too, removes it.
+    rides out an unavailable source, and puts the record back whenever it is missing or edited, but
+    never over a successor's. Leaving the block, by cancellation too, removes it.
 
     Args:
         ttl: How many seconds the record outlives a process that dies or is cut off.

@@ -41,6 +41,9 @@ class Roster(Sequence[Candidate]):
         self._groups: dict[Field, dict[str, Roster]] = {}
         self.free = self._free.items
 
+    def __repr__(self) -> str:
+        return repr(self._all.items)
+
     def __len__(self) -> int:
         return len(self._all.items)
 

@@ -10,11 +10,10 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar, final
 import trio
 
 from .._core.guard import Guard
+from .._core.nursery import open_hidden_nursery
 from .attempts import Attempts, Where, check_preferences
 from .chunks import Chunks
-from .errors import (
-    BackPressureError,
-)
+from .errors import BackPressureError
 from .member import Member
 from .owner import Owner
 from .pending import PendingCall
@@ -61,6 +60,16 @@ class Router(Generic[RequestT, ResponseT, ChunkT]):
         self._first_membership = first_membership
         self._guard = Guard("router")
         self._attempts = Attempts(queue, self._guard, budget)
+        self._streams: set[Chunks[ChunkT]] = set()
+
+    async def _aclose(self) -> None:
+        """Refuse further calls, and wake the tasks that wait for a slot or a chunk."""
+        self._guard.closed = True
+        self._queue.close(self._guard.closed_error)
+        self._first_membership.set()
+        with trio.CancelScope(shield=True):
+            while self._streams:
+                await trio.aclose_forcefully(self._streams.pop())
 
     def __repr__(self) -> str:
         return f"<trio_longpoll.Router of {self.service!r}, {len(self._table.members)} replicas>"
@@ -99,6 +108,7 @@ class Router(Generic[RequestT, ResponseT, ChunkT]):
             NoReplicaError: There was no usable replica for ``no_replica_timeout``.
             ReplicaUnavailableError, ReplicaDiedError: The replica was lost, and the request may
                 have run or the retry budget is spent.
+            trio.ClosedResourceError: The router has closed, before the call or during it.
             Exception: The application's error, from the transport.
         """
         ticket = self._attempts.enter(request, key, model, where)
@@ -166,14 +176,17 @@ class Router(Generic[RequestT, ResponseT, ChunkT]):
                     except Exception as error:
                         if not self._attempts.try_again(ticket, error, idempotent):
                             raise
+                self._guard.check()
                 self._attempts.note_reply(member, reply, ticket.since, member.in_flight)
                 chunks: Chunks[ChunkT] = Chunks(
-                    reply.value, partial(self._attempts.note_last_error, member)
+                    reply.value, partial(self._attempts.note_last_error, ticket)
                 )
+                self._streams.add(chunks)
                 try:
                     yield chunks
                 finally:
                     chunks._closed = True
+                    self._streams.discard(chunks)
         finally:
             self._attempts.leave(ticket)
 
@@ -193,7 +206,7 @@ class Router(Generic[RequestT, ResponseT, ChunkT]):
             try:
                 yield member.replica
             except Exception as error:
-                self._attempts.note_last_error(member, error)
+                self._attempts.note_last_error(ticket, error)
                 raise
             self._attempts.note_reply(member, Reply(None), ticket.since, 0)
         finally:
@@ -221,6 +234,7 @@ class Router(Generic[RequestT, ResponseT, ChunkT]):
             raise self._queue.no_replica(UNKNOWN)
         members = [m for m in self._table.members.values() if where is None or where(m.replica)]
         results: dict[str, ResponseT | Exception] = {}
+        answered = trio.Event()
 
         async def call_one(member: Member) -> None:
             try:
@@ -228,10 +242,14 @@ class Router(Generic[RequestT, ResponseT, ChunkT]):
                 results[member.replica.id] = await self._attempts.call(ticket, False)
             except Exception as error:
                 results[member.replica.id] = error
+            if len(results) == len(members):
+                answered.set()
 
-        async with trio.open_nursery() as nursery:
+        async with open_hidden_nursery() as nursery:
             for member in members:
                 nursery.start_soon(call_one, member)
+            if members:
+                await answered.wait()
         return {member.replica.id: results[member.replica.id] for member in members}
 
     def statistics(self) -> RouterStatistics:

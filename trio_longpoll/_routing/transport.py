@@ -41,7 +41,7 @@ class Connection(Protocol[Request_contra, Response_co]):
     to reconnect on the next call or probe.
 
     To serve :meth:`Router.stream`, it also needs the method of :class:`StreamingConnection`.
-    If it has a method ``update(replica)``, that is called when the replica's record changes.
+    If it has a synchronous ``update_replica(replica)``, that is given each later record.
     """
 
     async def call(self, request: Request_contra, /) -> Reply[Response_co]:
@@ -93,8 +93,11 @@ class Transport(Protocol[Request_contra, Response_co]):
 
         The router enters it on a task of its own when the replica is listed, and leaves it once
         the replica has been removed and its calls have ended, or by cancellation when the router
-        closes. It need do no I/O. If it raises, for an unusable address too, the router logs that
-        and tries again later. A change to a field other than ``address`` keeps the connection.
+        closes. Other tasks may then still be inside ``call``: leaving should end those with
+        :exc:`trio.ClosedResourceError`, or else let them finish.
+
+        It need do no I/O. If it raises, for an unusable address too, the router logs that and
+        tries again later. A change to a field other than ``address`` keeps the connection.
         """
         ...
 

@@ -23,6 +23,8 @@ logger = logging.getLogger("trio_longpoll.router")
 
 #: Scheduler turns that opening a router gives to connections that need no I/O.
 OPENING_TURNS = 5
+#: The time allowed for connecting doubles whenever it runs out, up to this.
+LONGEST_CONNECT_SECONDS = 300.0
 
 
 @attrs.define
@@ -63,7 +65,7 @@ class Upkeep(Observer):
         self._nursery.start_soon(self._hold, member, line)
 
     def reconfigure(self, member: Member) -> None:
-        if (update := getattr(member.connection, "update", None)) is not None:
+        if (update := getattr(member.connection, "update_replica", None)) is not None:
             update(member.replica)
 
     def disconnect(self, member: Member) -> None:
@@ -128,10 +130,12 @@ class Upkeep(Observer):
 
     async def _hold(self, member: Member, line: Line) -> None:
         backoff = Backoff(0.1, 5.0)
+        seconds = self.probe_timeout
         while member in self._lines:
             try:
-                await self._connect_and_probe(member, line)
-                reason = f"no connection within {self.probe_timeout:g} s"
+                await self._connect_and_probe(member, line, seconds)
+                reason = f"no connection within {seconds:g} s (probe_timeout)"
+                seconds = max(seconds, min(2 * seconds, LONGEST_CONNECT_SECONDS))
             except Exception as error:
                 reason = f"cannot connect to {member.replica.address!r}: {error!r}"
                 if member not in self._lines:
@@ -144,9 +148,10 @@ class Upkeep(Observer):
                 with trio.CancelScope() as line.scope:
                     await trio.sleep(backoff.next_delay())
 
-    async def _connect_and_probe(self, member: Member, line: Line) -> None:
+    async def _connect_and_probe(self, member: Member, line: Line, seconds: float) -> None:
+        """Return once the member is disconnected, or if connecting takes over ``seconds``."""
         replica = member.replica
-        with trio.move_on_after(self.probe_timeout) as line.scope:
+        with trio.move_on_after(seconds) as line.scope:
             async with self.transport.connect(replica) as connection:
                 line.scope.deadline = math.inf
                 if line.scope.cancel_called:
@@ -164,7 +169,7 @@ class Upkeep(Observer):
     async def _probe(self, member: Member) -> None:
         epoch, ours = member.epoch, member.in_flight
         answer: int | Exception | None = TimeoutError(
-            f"no answer to a probe within {self.probe_timeout:g} s"
+            f"no answer to a probe within {self.probe_timeout:g} s (probe_timeout)"
         )
         self._table.totals.probes += 1
         with trio.move_on_after(self.probe_timeout) as waiting:

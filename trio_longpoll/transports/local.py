@@ -31,10 +31,10 @@ _Handler: TypeAlias = Callable[
 class LocalTransport(Generic[RequestT, ResponseT]):
     """A transport to async functions, by address. It uses no sockets, so it suits a virtual clock.
 
-    A function is given the request, on the caller's task. It returns the response, or a
-    :class:`~trio_longpoll.Reply` to set ``failed`` or ``queue_length``, and may raise a transport's
-    errors. An async generator serves :meth:`~trio_longpoll.Router.stream`; to refuse, it raises
-    before it first awaits or yields.
+    A function is given the request, on the caller's task, where it runs on if the router closes.
+    It returns the response, or a :class:`~trio_longpoll.Reply` to set ``failed`` or
+    ``queue_length``, and may raise a transport's errors. An async generator serves
+    :meth:`~trio_longpoll.Router.stream`; to refuse, it raises before it first awaits or yields.
 
     The transport plays the replica's part for all the routers that share it: it reports each
     replica's queue length, and refuses calls past its capacity.
@@ -73,9 +73,9 @@ class _Connection:
         self._ongoing = ongoing
         self._address = replica.address
         self._replica = (replica.id, replica.address)
-        self.update(replica)
+        self.update_replica(replica)
 
-    def update(self, replica: Replica) -> None:
+    def update_replica(self, replica: Replica) -> None:
         self._capacity = replica.max_ongoing_requests
 
     async def probe(self) -> int:

@@ -59,8 +59,11 @@ async def test_a_report_that_is_malformed_or_for_another_token_is_no_refusal(rep
     assert "replica-report" not in reply.value.headers
 
 
-async def test_the_refusal_of_something_behind_a_replica_is_that_replicas_own_reply(work, nursery):
-    async with connect_to_app(work.app, max_ongoing_requests=1) as behind:
+async def test_the_refusal_of_something_behind_a_replica_is_that_replicas_own_reply(work):
+    async with (
+        connect_to_app(work.app, max_ongoing_requests=1) as behind,
+        trio.open_nursery() as nursery,
+    ):
         nursery.start_soon(behind.call, http_request("hold"))
         await work.expect("held")
 

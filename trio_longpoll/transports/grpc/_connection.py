@@ -50,7 +50,8 @@ class GRPCConnection:
         await Blocking(self._channel.close).done.wait()
 
     async def call(self, request: Request, /) -> Reply[Any]:
-        call = await self._unary(request.method, encode(request), request.metadata, _time_left())
+        encoded = encode(request)
+        call = await self._unary(request.method, encoded, request.metadata, _time_left())
         queue_length = await self.check_status(call)
         if (message := call.result()) is None:
             raise ValueError(
@@ -77,8 +78,9 @@ class GRPCConnection:
     ) -> AsyncIterator[Reply[trio.abc.ReceiveChannel[Any]]]:
         await trio.lowlevel.checkpoint_if_cancelled()
         self._guard.check()
+        encoded = encode(request)
         call = self._channel.unary_stream(request.method)(
-            encode(request), _time_left(), self._metadata + request.metadata
+            encoded, _time_left(), self._metadata + request.metadata
         )
         self._completions.add()
         messages = Messages(self, request, call)

@@ -80,6 +80,11 @@ class Request:
 
 
 def encode(request: Request) -> bytes:
+    if not isinstance(request, Request):
+        raise TypeError(
+            "GRPCTransport takes a trio_longpoll.transports.grpc.Request(method, message), "
+            f"not {type(request).__module__}.{type(request).__name__}"
+        )
     message = request.message
     return message if isinstance(message, bytes) else bytes(message.SerializeToString())
 

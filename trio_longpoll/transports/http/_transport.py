@@ -84,10 +84,8 @@ class HTTPTransport:
             idle_timeout=self._idle_timeout,
         )
         await trio.lowlevel.checkpoint()
-        try:
-            yield HTTPConnection(replica.id, pool, self._max_response_bytes)
-        finally:
-            pool.close()
+        with closing(HTTPConnection(replica.id, pool, self._max_response_bytes)) as connection:
+            yield connection
 
 
 class HTTPConnection:
@@ -97,12 +95,26 @@ class HTTPConnection:
         self._limit = max_response_bytes
         self._token = new_token()
         self._token_header = (TOKEN_HEADER, self._token.encode())
+        #: Those on which a task is waiting for a response.
+        self._awaited: set[Connection] = set()
+        self._closed = False
+
+    def close(self) -> None:
+        """End the calls under way too, with :exc:`trio.ClosedResourceError`."""
+        self._closed = True
+        self._pool.close()
+        for connection in self._awaited:
+            connection.link.close()
 
     async def call(self, request: Request, /) -> Reply[Response]:
         try:
             with await self._send(request) as answer:
                 headers, queue_length = self._take_report(answer)
-                response = Response(answer.status, headers, await answer.read(self._limit))
+                self._awaited.add(answer)
+                try:
+                    response = Response(answer.status, headers, await answer.read(self._limit))
+                finally:
+                    self._awaited.remove(answer)
         except ConnectionFailedError as error:
             raise _unavailable(self._replica_id, error) from error
         return Reply(response, queue_length, response.status >= 500)
@@ -140,12 +152,24 @@ class HTTPConnection:
             yield Reply(body, None if others is None else others + 1, answer.status >= 500)
 
     async def _send(self, request: Request) -> Connection:
+        if not isinstance(request, Request):
+            raise TypeError(
+                "HTTPTransport takes a trio_longpoll.transports.http.Request, such as "
+                f"Request('GET', '/'), not {type(request).__module__}.{type(request).__name__}"
+            )
         headers = [self._token_header]
         if given := request.headers.raw:
             headers += [header for header in given if header[0] not in _OWN_HEADERS]
         head = self._pool.encode_head(request.method, request.target, headers, len(request.body))
         connection = await self._pool.connect()
-        return await connection.exchange(head, request.body, self._limit)
+        if self._closed:
+            connection.link.close()
+            raise trio.ClosedResourceError(f"the connection to {self._replica_id!r} is closed")
+        self._awaited.add(connection)
+        try:
+            return await connection.exchange(head, request.body, self._limit)
+        finally:
+            self._awaited.remove(connection)
 
     def _take_report(self, answer: Connection) -> tuple[Headers, int | None]:
         """The headers without any report, and the queue length. Raises a refusal."""

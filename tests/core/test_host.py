@@ -239,3 +239,22 @@ def test_errors_survive_pickling():
     assert conflict.keys == set("abcdefg")
     assert "and 2 more" in str(conflict)
     assert pickle.loads(pickle.dumps(SourceUnavailableError("x", True))).maybe_applied
+
+
+@pytest.mark.parametrize("removed_first", [True, False])
+@pytest.mark.parametrize(("old", "new"), [("a/", "a/1"), ("a/1", "a/"), ("a/", ""), ("", "a/")])
+async def test_a_key_handed_from_one_name_to_another_keeps_its_removal(
+    host, old, new, removed_first
+):
+    def call(method, name):
+        return method(name) if name == "a/1" else method(prefixes=[name])
+
+    host.notify_changed({"a/1": 1})
+    listener = call(host.listen, old)
+    await listener.receive()
+    call(listener.add, new)
+    if removed_first:
+        host.notify_changed(remove=["a/1"])
+    call(listener.discard, old)
+    host.notify_changed(remove=["a/1"])
+    assert listener.receive_nowait().removed == {"a/1"}

@@ -6,7 +6,7 @@ import attrs
 
 from .changes import ChangeSet
 from .snapshots import parse_id
-from .topics import Name
+from .topics import Mark, Name
 
 
 @attrs.define
@@ -26,6 +26,20 @@ class CatchUp:
     insist: bool = False
     #: The source itself was reset.
     reset: bool = False
+    #: Keys that the caller may hold by a name that it has discarded. If a name that it has just
+    #: begun to watch takes one over, its cursor would not tell of that key's removal.
+    held: set[str] = attrs.Factory(set)
+
+    def discard(self, name: Name, mark: Mark | None, changes: ChangeSet) -> None:
+        never_seen = self.cursors.pop(name, "") is None
+        if never_seen or not self.cursors:
+            return
+        if not name.is_prefix:
+            self.held.add(name.text)
+            return
+        self.held.update(changes.keys_under(name.text), mark.keys(changes) if mark else ())
+        added_keys = (each.text for each in self.cursors if not each.is_prefix)
+        self.held.update(key for key in added_keys if key.startswith(name.text))
 
     def snapshot_ids(self) -> set[str]:
         return {cursor for cursor in (*self.cursors.values(), self.after) if cursor is not None}

@@ -155,11 +155,15 @@ class Listener(trio.abc.ReceiveChannel[Batch]):
     def _discard(self, names: Iterable[Name]) -> None:
         for name in names:
             if (topic := self._topics.pop(name, None)) is not None:
-                self._marks.pop(topic, None)
+                mark = self._marks.pop(topic, None)
                 self._hub.unwatch(self, topic)
                 if self._catch_up is not None:
-                    self._catch_up.cursors.pop(name, None)
+                    self._catch_up.discard(name, mark, self._hub.changes)
                     self._ring()  # It may have been waiting for this name alone.
+
+    def _watches(self, key: str) -> bool:
+        prefixes = self._hub.topics.prefixes_of(key)
+        return Name(key, False) in self._topics or any(self in each.listeners for each in prefixes)
 
     def _note_reset(self) -> None:
         if self._started:
@@ -252,6 +256,7 @@ class Listener(trio.abc.ReceiveChannel[Batch]):
             for topic, mark in self._marks.items():
                 if topic.name not in catch_up.cursors:
                     keys += mark.keys(changes)
+        keys += [key for key in catch_up.held if changes.get(key) is None and self._watches(key)]
         self._marks.clear()
         self._catch_up = None
         self._started = True

@@ -44,7 +44,7 @@ def mirror(hub: Hub, batch: Batch, history: History | None = None) -> None:
         removed.update(key for key in changes.keys_under(prefix) if key not in batch.changed)
 
     if changed or removed:
-        hub.apply(changed, removed)
+        hub.apply(changed, sorted(removed))
     if history is not None:
         changes.learn(history, whole=restart)
     if reset:

@@ -65,6 +65,7 @@ async def test_pipelined_requests_are_answered_in_order_however_they_are_split(s
         (b"POST / HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\nzz\r\n", 400),
         (b"POST / HTTP/1.1\r\nTransfer-Encoding: gzip, chunked\r\n\r\n", 501),
         (b"CONNECT localhost:80 HTTP/1.1\r\n\r\n", 400),
+        (b"GET / HTTP/1.1\r\nHost: a\r\nHost: b\r\n\r\n", 400),
         (b"GET / HTTP/2.0\r\n\r\n", 505),
         (b"GET / HTTP/1.1\r\nX: " + b"x" * 200_000, 431),
         (b"GET /fail HTTP/1.1\r\nConnection: close\r\n\r\n", 500),

@@ -204,3 +204,21 @@ async def test_a_served_host_refuses_what_json_cannot_hold(host, serve):
         with pytest.raises(ValueError, match="'new'"):
             host.notify_changed({"ok": 1, "new": float("nan")})
     assert host.statistics().keys == 0
+
+
+@pytest.mark.parametrize(
+    ("accept", "content_type"),
+    [
+        ("application/json, text/event-stream; q=0.0", "application/json"),
+        ("text/event-streaming", "application/json"),
+        ("application/json;q=0, Text/Event-Stream;q=0.50", "text/event-stream"),
+    ],
+)
+async def test_accept_is_read_with_its_weights(url, accept, content_type):
+    answer = await ask(url, "HEAD", "/v1/listen?key=a", accept=accept)
+    assert answer.headers["content-type"] == content_type
+
+
+async def test_a_refused_coding_names_the_one_that_is_taken(url):
+    answer = await ask(url, "PUT", "/v1/keys/a", b"1", content_encoding="br")
+    assert (answer.status, answer.headers["accept-encoding"]) == (415, "identity")

@@ -91,6 +91,9 @@ class RequestParser:
             self.refusal = Refusal(505, f"HTTP/{version} is not supported; use HTTP/1.1")
         elif coding is not None and coding.lower() != b"chunked":
             self.refusal = Refusal(501, "the only transfer coding supported is chunked")
+        elif [name for name, _ in self._headers].count(b"host") > 1:
+            # RFC 9112 §3.2: a proxy and an application could each believe another one.
+            self.refusal = Refusal(400, "the request has more than one Host header")
         else:
             keep_alive = version == "1.1" and parser.should_keep_alive()
             method = parser.get_method().decode()

@@ -71,7 +71,8 @@ class Call:
     async def read(self, type: type[T] | Any) -> T:
         """The body as JSON, whatever its content type says: ``curl -d`` calls it a form."""
         if (self.header(b"content-encoding") or "identity").lower() != "identity":
-            raise Refusal(415, "a compressed body is not supported; send plain JSON")
+            accepted = [(b"accept-encoding", b"identity")]
+            raise Refusal(415, "a compressed body is not supported; send plain JSON", accepted)
         body = await self._read_bytes()
         try:
             return decode(body, type)

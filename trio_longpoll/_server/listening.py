@@ -116,7 +116,7 @@ class Listening:
             raise Refusal(409, "a feed of this name is open; pick a new one for each request")
         if self._closed:
             raise _shutting_down()
-        streams = EVENT_STREAM.decode() in (call.header(b"accept") or "").lower()
+        streams = _accepts_events(call.header(b"accept") or "")
         if last_event_id := call.header(b"last-event-id"):
             cursors, holds_keys = dict.fromkeys(cursors, last_event_id), False
 
@@ -201,6 +201,15 @@ class Listening:
     def _check_names(self, cursors: Mapping[Name, str | None]) -> None:
         check_keys([name.text for name in cursors if not name.is_prefix])
         check_key_limits([name.text for name in cursors], self._limits)
+
+
+def _accepts_events(accept: str) -> bool:
+    """Whether an Accept header names event streams. A weight of zero rules a type out."""
+    for choice in "".join(accept.lower().split()).split(","):
+        media_type, *parameters = choice.split(";")
+        if media_type == EVENT_STREAM.decode():
+            return not any(each.rstrip("0.") == "q=" for each in parameters)
+    return False
 
 
 async def _first_batch(listener: Listener) -> Batch:

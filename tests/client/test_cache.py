@@ -8,6 +8,7 @@ from tests.support.batches import is_idle, values
 from tests.support.network import MemoryNetwork
 from tests.support.serving import Restartable
 from trio_longpoll import SourceUnavailableError, open_client
+from trio_longpoll._client.cache import Saved, decode_cache, encode_cache
 
 SAMPLE = Path(__file__).parent / "samples" / "cache-v1"
 STATE = {"limits": {"rps": 10}, "routes/a": "/a", "routes/ü": None}
@@ -127,3 +128,8 @@ async def test_the_sample_of_format_1_opens_whole(network, tmp_path):
         with trio.fail_after(30):
             batch = await client.listen("limits", "absent", **WATCHED).receive()
     assert values(batch) == STATE
+
+
+def test_a_cache_that_names_an_empty_key_is_refused():
+    with pytest.raises(ValueError, match="must not be empty"):
+        decode_cache(encode_cache(Saved("life-1", [""], [], {})))

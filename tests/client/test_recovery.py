@@ -9,7 +9,7 @@ import trio.testing
 
 from tests.support.batches import is_idle, values
 from tests.support.serving import Restartable, ask
-from trio_longpoll import AuthError, SourceUnavailableError, open_client, open_server
+from trio_longpoll import AuthError, ConflictError, SourceUnavailableError, open_client, open_server
 
 
 async def test_a_restarted_host_at_the_same_count_gives_only_real_differences(server, mode):
@@ -377,3 +377,87 @@ async def test_auto_polls_while_streams_are_held_back_and_streams_again_after(se
             await listener.receive()
         assert not requests
         assert client.statistics().reconnects == 0
+
+
+async def test_a_proxy_may_change_the_case_of_a_media_type(server, mode, network):
+    def shout(data):
+        return data.replace(b"application/", b"Application/").replace(b"text/", b"Text/")
+
+    network.on_connect = lambda connection: setattr(connection.down, "tap", shout)
+    async with open_client(server.url, mode=mode) as client:
+        await client.publish({"a": 1})
+        assert values(await client.get("a")) == {"a": 1}
+        with pytest.raises(ConflictError):
+            await client.publish({"a": 2}, expect={"a": None})
+
+
+async def test_a_stream_round_that_is_confirmed_twice_ends_nothing(server, network):
+    def answer_as_for_a_poll(data):
+        if not data.startswith(b"HTTP/1.1 202"):
+            return data
+        body = b'{"snapshot_id": "%b"}' % server.host._hub.changes.snapshot_id.encode()
+        patches[0].stalled = True
+        return b"HTTP/1.1 200 OK\r\ncontent-length: %d\r\n\r\n%b" % (len(body), body)
+
+    def meddle(connection):
+        patches.append(connection.down)
+        connection.down.tap = answer_as_for_a_poll
+
+    patches = []
+    server.host.notify_changed({"b": 1})
+    async with open_client(server.url, mode="stream") as client:
+        listener = client.listen("a")
+        await listener.receive()
+        network.on_connect = meddle
+        listener.add("b")
+        assert values(await listener.receive()) == {"b": 1}
+        patches[0].stalled = False
+        patches[0].lot.unpark_all()
+        await trio.sleep(10)
+        assert client.connected.value
+
+
+async def test_get_through_a_relay_sees_a_write_to_a_host_that_has_restarted(
+    server, mode, network, nursery
+):
+    async def release(connection):
+        await trio.sleep(0.3)
+        connection.stall(False)
+
+    def delay_feeds(connection):
+        def tap(data):
+            if connection.port == server.port and data.startswith(b"POST /v1/listen"):
+                connection.stall()
+                nursery.start_soon(release, connection)
+            return data
+
+        connection.up.tap = tap
+
+    async with open_client(server.url, mode=mode) as upstream:
+        relay = await Restartable(nursery, port=7412).start(upstream)
+        async with open_client(relay.url, mode=mode) as client:
+            await client.publish({"a": "old"})
+            listener = client.listen("a")
+            await listener.receive()
+            await server.stop()
+            await trio.sleep(60)  # The relay now waits long between its attempts.
+            await server.start()
+            network.on_connect = delay_feeds
+            await client.publish({"a": "new"})
+            assert values(await client.get("a")) == {"a": "new"}
+        await relay.stop()
+
+
+async def test_get_does_not_settle_for_the_last_state_once_a_server_has_answered(
+    server, mode, host
+):
+    await server.stop()
+    await server.start(host)
+    async with open_client(server.url, mode=mode) as client:
+        await client.listen("a").receive()
+        await server.stop()
+        await trio.sleep(60)
+        host.notify_changed({"a": 1})
+        await server.start(host)
+        await client.publish({"other": 1})
+        assert values(await client.get("a")) == {"a": 1}

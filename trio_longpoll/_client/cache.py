@@ -14,6 +14,7 @@ from pathlib import Path
 import trio
 from msgspec import Struct
 
+from .._core.arguments import check_keys
 from .._core.batch import Batch, Update
 from .._core.errors import LimitError
 from .._core.hub import Hub
@@ -67,6 +68,7 @@ def decode_cache(data: bytes) -> Saved:
     saved: Saved = decode(body, Saved)
     if not parse_id(saved.snapshot_id)[0]:
         raise ValueError("its snapshot id is malformed")
+    check_keys(saved.keys)  # Else every server would refuse the feed.
     return saved
 
 

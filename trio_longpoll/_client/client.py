@@ -101,7 +101,9 @@ class Client(Source):
         except AuthError:
             self._hub.failure_raised = True  # The caller knows now; the block need not say it too.
             raise
-        self._feed.hurry()  # A server is there, whatever the feed last found.
+        # A server is there, whatever the feed last found.
+        self._coverage.down = False
+        self._feed.hurry()
         return reply
 
     def _check_leases(self) -> None:

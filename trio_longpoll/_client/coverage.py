@@ -76,7 +76,9 @@ class Coverage(Demand):
 
     def ticket(self, names: Collection[Name], *, refresh: bool) -> int:
         reviving = self.connected and any(name in self._idle for name in names)
-        if not (refresh or reviving or (names and self._round_with_write)):
+        # A relay's callers bring the id of their own write, but ids of two lives have no order.
+        lacks_write = self._round_with_write and (names or not self.unseen_write())
+        if not (refresh or reviving or lacks_write):
             return 0
         self._asked = self._begun + 1
         self._pause.cancel()

@@ -137,7 +137,7 @@ async def read_error(pool: Pool, response: Connection) -> Exception:
     status = response.status
     body = await response.read(MAX_REPLY_BYTES)
     problem = Problem()
-    ours = (response.header(b"content-type") or b"").startswith(b"application/problem+json")
+    ours = (response.header(b"content-type") or b"").lower().startswith(b"application/problem+json")
     try:
         problem = decode(body, Problem) if ours else problem
     except (ValueError, LimitError):

@@ -157,7 +157,7 @@ class Sessions:
                 if response.status == 413:
                     raise await read_error(pool, response)
                 reply = await self._read(response, silence)
-            if response.status == 200:
+            if response.status == 200 and self._coverage.round is not None:
                 self._apply(decode_batch(reply), True)
             return response.status in (200, 202)
         raise SourceUnavailableError(f"{pool.endpoint} did not answer")
@@ -188,7 +188,7 @@ class Sessions:
             error = await read_error(pool, response)
             refused = isinstance(error, AuthError | LimitError)
             raise error if refused else SourceUnavailableError(str(error))
-        if not (response.header(b"content-type") or b"").startswith(content_type):
+        if not (response.header(b"content-type") or b"").lower().startswith(content_type):
             raise ValueError(f"the answer is not {content_type.decode()}; is the URL right?")
         with suppress(ValueError):
             if 0 < (heartbeat := float(response.header(HEARTBEAT_HEADER) or b"")) < 1e6:

@@ -36,7 +36,7 @@ class Callers:
         #: Set once the faults have long been over, and everyone should be current.
         self.settled = trio.Event()
         self.registered = set()
-        #: By source and life, the last position that it has written or delivered.
+        #: By source, then by life and key: the last position that it has written or delivered.
         self._seen = {}
         #: Where listeners stood, for others to resume from: names, state and snapshot id.
         self._bookmarks = []
@@ -172,7 +172,7 @@ class Callers:
             except SourceUnavailableError as error:
                 write.outcome = None if error.maybe_applied else "refused"
             else:
-                self._note(source, write.outcome)
+                self._note(source, write.outcome, write.keys + write.remove)
         self.log("publish", source, write)
         if self.random.random() < 0.4:
             with suppress(SourceUnavailableError):
@@ -186,10 +186,11 @@ class Callers:
         copy = Copy(self.history, names)
         copy.take(batch)
         life, position = parse_id(batch.snapshot_id)
-        if position < seen.get(life, 0):
-            later = self.history.states[life][seen[life] :]
+        floor = max(seen.get((life, key), 0) for key in KEYS if copy.watches(key))
+        if position < floor:
+            later = self.history.states[life][floor:]
             assert values_of(copy.held) in [values_of(copy.part_of(each)) for each in later], (
-                f"get misses what its source has seen at position {seen[life]}: {batch}"
+                f"get misses what its source has seen at position {floor}: {batch}"
             )
         self._note(source, batch.snapshot_id)
 
@@ -218,7 +219,8 @@ class Callers:
         if copy.names:
             self._bookmarks.append((sorted(copy.names), dict(copy.held), batch.snapshot_id))
 
-    def _note(self, source, snapshot_id):
+    def _note(self, source, snapshot_id, keys=KEYS):
         life, position = parse_id(snapshot_id)
         seen = self._seen.setdefault(source, {})
-        seen[life] = max(position, seen.get(life, 0))
+        for key in keys:
+            seen[life, key] = max(position, seen.get((life, key), 0))

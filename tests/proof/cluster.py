@@ -33,6 +33,8 @@ class Cluster:
         self._heartbeat = random.choice([3, 10, 10, 10])
         self._lag = random.choice([0, 0.05, 0.3])
         self._tear = random.choice([0, 0.01, 0.04])
+        #: A port behind a proxy that holds streams back, for as long as the faults last.
+        self._buffered = random.choice([None, None, *self.ports])
         self._running = {}
         network.on_connect = self._meddle
 
@@ -115,11 +117,15 @@ class Cluster:
                 await trio.sleep_forever()
 
     def _meddle(self, connection):
+        buffered = connection.port == self._buffered
+
         def tap_on(pipe):
             def tap(data):
                 if self.stormy and self._random.random() < self._tear:
                     connection.cut()
                     return data[: self._random.randint(0, len(data))]
+                if self.stormy and buffered and b"content-type: text/event-stream" in data:
+                    self._hold(pipe, 10)
                 if self.stormy and self._random.random() < self._lag:
                     self._hold(pipe, self._random.choice([0.001, 0.02, 0.4]))
                 return data

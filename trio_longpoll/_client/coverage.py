@@ -30,6 +30,9 @@ class Round:
     number: int
     add: list[Name]
     drop: list[Name]
+    #: The client's newest publish, if the round does not make the server wait for it. That is so
+    #: for one of another life than the hub's, since ids of two lives have no order.
+    unawaited: str
     ended: trio.Event = attrs.Factory(trio.Event)
 
 
@@ -52,6 +55,8 @@ class Coverage(Demand):
         self._asked = 0
         self._begun = 0
         self.last_confirmed = 0
+        #: The last round that brought all that the client had written when it began.
+        self._last_fresh = 0
         #: The id of the client's newest publish.
         self._written = ""
         #: If the hub lacks a publish of covered keys: the first round that is sure to bring it.
@@ -86,7 +91,7 @@ class Coverage(Demand):
 
     def is_ready(self, names: Collection[Name], ticket: int) -> bool:
         # With every server down, the last state serves, unless it lacks the client's own write.
-        if ticket > self.last_confirmed and (self._round_with_write or not self.down):
+        if ticket > self._last_fresh and (self._round_with_write or not self.down):
             return False
         return all(map(self._covers, names))
 
@@ -134,7 +139,7 @@ class Coverage(Demand):
         )
 
     def has_work(self) -> bool:
-        return bool(self._wanted) or self._asked > self.last_confirmed
+        return bool(self._wanted) or self._asked > self._last_fresh
 
     async def wait_for_work(self) -> None:
         await trio.lowlevel.checkpoint()
@@ -153,7 +158,7 @@ class Coverage(Demand):
             drop.append(name := self._idle.popitem(last=False)[0])
             self.covered.remove(name)
         self._begun += 1
-        self.round = Round(self._begun, add, drop)
+        self.round = Round(self._begun, add, drop, "" if self.unseen_write() else self._written)
         return self.round
 
     def confirm(self) -> None:
@@ -162,7 +167,11 @@ class Coverage(Demand):
         for name in self.round.add:
             self.covered.add(name, True)
         self.last_confirmed = self.round.number
-        if self.last_confirmed >= self._round_with_write:
+        if is_ahead(self.round.unawaited, self._hub.changes.snapshot_id):
+            self._round_with_write = self.round.number + 1
+        else:
+            self._last_fresh = self.round.number
+        if self._last_fresh >= self._round_with_write:
             self._round_with_write = 0
         if not self._wanted:
             self._stride = None

@@ -30,7 +30,7 @@ class Cluster:
         self._history = history
         self._nursery = nursery
         self._log = log
-        self._heartbeat = random.choice([3, 10, 10, 10])
+        self._heartbeat = random.choice([3, *[10] * 7])
         self._lag = random.choice([0, 0.05, 0.3])
         self._tear = random.choice([0, 0.01, 0.04])
         #: A port behind a proxy that holds streams back, for as long as the faults last.

@@ -1,5 +1,7 @@
 """What really happened on the hosts of a simulation, and the promises held against it."""
 
+from itertools import pairwise
+
 import attrs
 
 from trio_longpoll._core.snapshots import parse_id
@@ -59,6 +61,15 @@ class History:
                     assert found == expected, f"applied against its expectation: {write}"
             if write.leased:
                 assert write.tag not in values_of(final).values(), f"outlived its lease: {write}"
+
+    def check_ends_of_leases(self):
+        """Every write sets a key, so a step that only removes some is the end of a lease."""
+        unleased = ["kept", *(write.tag for write in self.writes if not write.leased)]
+        for states in self.states.values():
+            for before, after in pairwise(states):
+                if all(before.get(key) == update for key, update in after.items()):
+                    for key in before.keys() - after.keys():
+                        assert before[key].value not in unleased, f"{key} went with an old lease"
 
 
 class Copy:

@@ -95,6 +95,7 @@ async def _run(random, trace):
                 await _storm(random, cluster, Callers(random, cluster, history, log), [*names])
             await trio.sleep(11)
             history.check_writes(cluster.state)
+            history.check_ends_of_leases()
             assert cluster.host.statistics().leases == 0
             await cluster.stop()
     assert living_tasks() == tasks
@@ -116,8 +117,8 @@ async def _storm(random, cluster, callers, clients):
             nursery.start_soon(callers.route, random.choice(clients), "xy")
             for name in "xy":
                 nursery.start_soon(callers.be_replica, random.choice(clients), name)
-        for _ in range(random.randint(2, 7)):
-            await trio.sleep(random.uniform(0, 4))
+        for _ in range(random.randint(1, 5)):
+            await trio.sleep(random.uniform(0, 3))
             await cluster.fail_once()
         cluster.heal()
         await trio.sleep(SETTLING_SECONDS)

@@ -22,6 +22,7 @@ from trio_longpoll import (
     open_server,
     open_view,
 )
+from trio_longpoll._core import changes
 from trio_longpoll._core.nursery import open_hidden_nursery
 from trio_longpoll.transports.http import HTTPTransport, Request, open_replica
 
@@ -126,5 +127,6 @@ async def clients(url):
 
 if __name__ == "__main__":
     logging.basicConfig(level=logging.ERROR)
+    changes.KEPT_REMOVALS = 10  # Else the filling of that bounded history would pass for a leak.
     roles = {role.__name__: role for role in (server, relay, replica, router, clients)}
     trio.run(roles[sys.argv[1]], *sys.argv[2:])

@@ -29,8 +29,10 @@ async def open_hidden_nursery() -> AsyncIterator[trio.Nursery]:
     except BaseExceptionGroup as group:
         # Dropping a Cancelled for a real error is safe: the next checkpoint raises it again.
         errors = [error for error in group.exceptions if not _is_cancellation(error)]
-        if from_body in errors:
-            errors.insert(0, errors.pop(errors.index(from_body)))
+        # In taking its own Cancelled out, trio copies any group that the body has raised.
+        rest = [error for error in errors if _leaves(error) != _leaves(from_body)]
+        if from_body is not None and len(rest) < len(errors):
+            errors = [from_body, *rest]
         chosen, *others = errors or group.exceptions[:1]
     else:
         return
@@ -42,10 +44,15 @@ async def open_hidden_nursery() -> AsyncIterator[trio.Nursery]:
         raise chosen
     finally:
         chosen.__context__ = context
-        del chosen, context, errors, from_body  # The traceback holds this frame: avoid a cycle.
+        # The traceback holds this frame: avoid a cycle.
+        del chosen, context, errors, rest, from_body
 
 
 def _is_cancellation(error: BaseException) -> bool:
+    return all(isinstance(leaf, trio.Cancelled) for leaf in _leaves(error))
+
+
+def _leaves(error: BaseException | None) -> list[BaseException | None]:
     if isinstance(error, BaseExceptionGroup):
-        return all(map(_is_cancellation, error.exceptions))
-    return isinstance(error, trio.Cancelled)
+        return [leaf for each in error.exceptions for leaf in _leaves(each)]
+    return [error]

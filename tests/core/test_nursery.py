@@ -39,6 +39,18 @@ async def test_of_two_errors_the_bodys_is_raised_and_the_other_logged(caplog):
     assert "from the task" in caplog.text
 
 
+@pytest.mark.parametrize("order", [KeyboardInterrupt, SystemExit])
+async def test_a_tasks_order_to_exit_comes_before_the_bodys_error(order, caplog):
+    with pytest.raises(order):  # noqa: PT012
+        async with open_hidden_nursery() as nursery:
+            nursery.start_soon(fail, order())
+            try:
+                await trio.sleep_forever()
+            finally:
+                raise IndexError("from the body")
+    assert "from the body" in caplog.text
+
+
 async def test_an_outer_cancellation_passes_through():
     with trio.CancelScope() as scope:
         async with open_hidden_nursery() as nursery:

@@ -13,8 +13,8 @@ logger = logging.getLogger("trio_longpoll")
 async def open_hidden_nursery() -> AsyncIterator[trio.Nursery]:
     """Open a nursery whose tasks are cancelled when the block ends.
 
-    An exception comes out as itself, not in a group. If several happen at once, the body's is
-    raised, or else the first, and the others are logged.
+    An exception comes out as itself, not in a group. If several happen at once, one is raised
+    and the others are logged. An order to exit, such as Ctrl-C, comes first, then the body's.
     """
     from_body: BaseException | None = None
     try:
@@ -33,6 +33,7 @@ async def open_hidden_nursery() -> AsyncIterator[trio.Nursery]:
         rest = [error for error in errors if _leaves(error) != _leaves(from_body)]
         if from_body is not None and len(rest) < len(errors):
             errors = [from_body, *rest]
+        errors.sort(key=lambda error: isinstance(error, Exception))
         chosen, *others = errors or group.exceptions[:1]
     else:
         return

@@ -20,7 +20,6 @@ from ._core.value import Value
 logger = logging.getLogger("trio_longpoll.value")
 
 T = TypeVar("T")
-D = TypeVar("D")
 
 
 @overload
@@ -33,10 +32,20 @@ def open_value(
     key: str,
     *,
     type: type[T],
-    default: D,
+    default: None,
     wait: bool = ...,
     keep_on_reset: bool = ...,
-) -> AbstractAsyncContextManager[Value[T | D]]: ...
+) -> AbstractAsyncContextManager[Value[T | None]]: ...
+@overload
+def open_value(
+    source: Source,
+    key: str,
+    *,
+    type: type[T],
+    default: T,
+    wait: bool = ...,
+    keep_on_reset: bool = ...,
+) -> AbstractAsyncContextManager[Value[T]]: ...
 @overload
 def open_value(
     source: Source,

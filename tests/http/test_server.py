@@ -33,10 +33,12 @@ async def server(network):
 async def test_pipelined_requests_are_answered_in_order_however_they_are_split(server, step):
     data = (
         b"\r\nPOST /a HTTP/1.1\r\nHOST: h \r\nContent-Length: 2\r\n\r\nhi"
-        b"POST /b HTTP/1.1\r\nTransfer-Encoding: Chunked\r\n\r\n1;x=y\r\nh\r\n1\r\no\r\n0\r\n"
+        b"POST /b HTTP/1.1\r\nHost: h\r\nTransfer-Encoding: Chunked\r\n\r\n"
+        b"1;x=y\r\nh\r\n1\r\no\r\n0\r\n"
         b"Host: trailer\r\n\r\n"
-        b"POST /c HTTP/1.1\r\nConnection: Upgrade\r\nUpgrade: h2c\r\nContent-Length: 2\r\n\r\nup"
-        b"HEAD /d HTTP/1.1\r\n\r\n"
+        b"POST /c HTTP/1.1\r\nHost: h\r\nConnection: Upgrade\r\nUpgrade: h2c\r\n"
+        b"Content-Length: 2\r\n\r\nup"
+        b"HEAD /d HTTP/1.1\r\nHost: h\r\n\r\n"
         b"GET http://absolute/e HTTP/1.1\r\nHost: ignored\r\n\r\n"
         b"GET /f HTTP/1.0\r\n\r\n"
     )
@@ -47,8 +49,8 @@ async def test_pipelined_requests_are_answered_in_order_however_they_are_split(s
         answers = (await read_until(link)).split(b"HTTP/1.1 200 OK\r\n")[1:]
     assert [answer.partition(b"\r\n\r\n")[2] for answer in answers] == [
         b"8\r\n<h/a hi>\r\n0\r\n\r\n",
-        b"7\r\n</b ho>\r\n0\r\n\r\n",
-        b"7\r\n</c up>\r\n0\r\n\r\n",
+        b"8\r\n<h/b ho>\r\n0\r\n\r\n",
+        b"8\r\n<h/c up>\r\n0\r\n\r\n",
         b"",
         b"d\r\n<absolute/e >\r\n0\r\n\r\n",
         b"</f >",
@@ -59,16 +61,21 @@ async def test_pipelined_requests_are_answered_in_order_however_they_are_split(s
     ("data", "status"),
     [
         (b"\x16\x03\x01\x02\x00", 400),
-        (b"GET /a b HTTP/1.1\r\n\r\n", 400),
-        (b"POST / HTTP/1.1\r\nContent-Length: 1\r\nTransfer-Encoding: chunked\r\n\r\n", 400),
-        (b"POST / HTTP/1.1\r\nContent-Length: 1\r\nContent-Length: 2\r\n\r\n", 400),
-        (b"POST / HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\nzz\r\n", 400),
-        (b"POST / HTTP/1.1\r\nTransfer-Encoding: gzip, chunked\r\n\r\n", 501),
+        (b"GET /a b HTTP/1.1\r\nHost: h\r\n\r\n", 400),
+        (
+            b"POST / HTTP/1.1\r\nHost: h\r\n"
+            b"Content-Length: 1\r\nTransfer-Encoding: chunked\r\n\r\n",
+            400,
+        ),
+        (b"POST / HTTP/1.1\r\nHost: h\r\nContent-Length: 1\r\nContent-Length: 2\r\n\r\n", 400),
+        (b"POST / HTTP/1.1\r\nHost: h\r\nTransfer-Encoding: chunked\r\n\r\nzz\r\n", 400),
+        (b"POST / HTTP/1.1\r\nHost: h\r\nTransfer-Encoding: gzip, chunked\r\n\r\n", 501),
         (b"CONNECT localhost:80 HTTP/1.1\r\n\r\n", 400),
         (b"GET / HTTP/1.1\r\nHost: a\r\nHost: b\r\n\r\n", 400),
+        (b"GET / HTTP/1.1\r\n\r\n", 400),
         (b"GET / HTTP/2.0\r\n\r\n", 505),
-        (b"GET / HTTP/1.1\r\nX: " + b"x" * 200_000, 431),
-        (b"GET /fail HTTP/1.1\r\nConnection: close\r\n\r\n", 500),
+        (b"GET / HTTP/1.1\r\nHost: h\r\nX: " + b"x" * 200_000, 431),
+        (b"GET /fail HTTP/1.1\r\nHost: h\r\nConnection: close\r\n\r\n", 500),
     ],
     ids=lambda each: repr(each)[:50],
 )
@@ -87,7 +94,7 @@ async def test_an_idle_connection_is_closed_in_silence(server):
 
 
 async def test_a_caller_that_leaves_mid_request_leaves_nothing(server):
-    async with open_raw(URL, b"POST / HTTP/1.1\r\nContent-Length: 9\r\n\r\nhalf"):
+    async with open_raw(URL, b"POST / HTTP/1.1\r\nHost: h\r\nContent-Length: 9\r\n\r\nhalf"):
         await trio.sleep(1)
         assert server.connections == 1
     await trio.sleep(0.001)
@@ -98,7 +105,7 @@ async def test_leaving_the_block_lets_quick_requests_finish_and_ends_the_rest(ne
     answers = {}
 
     async def call(seconds):
-        async with open_raw(URL, b"GET /slow?%g HTTP/1.1\r\n\r\n" % seconds) as link:
+        async with open_raw(URL, b"GET /slow?%g HTTP/1.1\r\nHost: h\r\n\r\n" % seconds) as link:
             answers[seconds] = await read_until(link)
 
     async with open_http_server(echo, "127.0.0.1", 80, Settings()):

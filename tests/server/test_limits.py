@@ -69,7 +69,7 @@ async def test_connections_past_the_limit_get_a_503_and_the_others_go_on(network
             async with open_client(server.url) as client:
                 with pytest.raises(LimitError, match="max_connections"):
                     await client.publish({"a": 1})
-            await second.send_all(b"GET /healthz HTTP/1.1\r\n\r\n")
+            await second.send_all(b"GET /healthz HTTP/1.1\r\nHost: localhost\r\n\r\n")
             await read_until(second, b"200 OK")
         await trio.sleep(1)
         assert (await ask(server.url, "GET", "/healthz")).status == 200
@@ -77,7 +77,10 @@ async def test_connections_past_the_limit_get_a_503_and_the_others_go_on(network
 
 @pytest.mark.parametrize(
     "start",
-    [b"GET /healthz HTTP/1.1\r\nX: ", b"PUT /v1/keys/a HTTP/1.1\r\nContent-Length: 99\r\n\r\n"],
+    [
+        b"GET /healthz HTTP/1.1\r\nHost: localhost\r\nX: ",
+        b"PUT /v1/keys/a HTTP/1.1\r\nHost: localhost\r\nContent-Length: 99\r\n\r\n",
+    ],
 )
 async def test_a_request_that_trickles_is_cut_off(network, host, nursery, start):
     async def trickle():

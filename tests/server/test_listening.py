@@ -12,7 +12,7 @@ from tests.support.serving import Restartable, ask, open_raw, open_served, read_
 from trio_longpoll import AuthError, SourceUnavailableError, open_client, open_host, open_server
 
 FEED = "0123456789abcdef"
-STREAM = b"GET /v1/listen?prefix= HTTP/1.1\r\nAccept: text/event-stream\r\n\r\n"
+STREAM = b"GET /v1/listen?prefix= HTTP/1.1\r\nHost: localhost\r\nAccept: text/event-stream\r\n\r\n"
 
 
 @pytest.fixture
@@ -23,8 +23,8 @@ async def url(network, host):
 
 def named_stream(**fields):
     body = msgspec.json.encode({"feed": FEED, **fields})
-    head = b"POST /v1/listen HTTP/1.1\r\nAccept: text/event-stream\r\nContent-Length: %d\r\n\r\n"
-    return head % len(body) + body
+    head = b"POST /v1/listen HTTP/1.1\r\nHost: localhost\r\nAccept: text/event-stream\r\n"
+    return head + b"Content-Length: %d\r\n\r\n" % len(body) + body
 
 
 async def test_polls_time_out_spread_over_a_sixteenth_with_a_fresh_id(host, url):

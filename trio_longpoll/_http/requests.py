@@ -34,6 +34,7 @@ class RequestParser:
         self._parser = httptools.HttpRequestParser(self)
         self._target = b""
         self._headers: list[tuple[bytes, bytes]] = []
+        self._hosts = 0
         self._receiving: Request | None = None
         self._unparsed = 0
 
@@ -71,13 +72,17 @@ class RequestParser:
         self.in_head = True
         self._target = b""
         self._headers = []
+        self._hosts = 0
 
     def on_url(self, part: bytes) -> None:
         self._target += part
 
     def on_header(self, name: bytes, value: bytes) -> None:
         if self.in_head:  # Else it is a trailer.
-            self._headers.append((name.lower(), value.rstrip(b" \t")))
+            name = name.lower()
+            self._headers.append((name, value.rstrip(b" \t")))
+            if name == b"host":
+                self._hosts += 1
 
     def on_headers_complete(self) -> None:
         parser = self._parser
@@ -91,9 +96,9 @@ class RequestParser:
             self.refusal = Refusal(505, f"HTTP/{version} is not supported; use HTTP/1.1")
         elif coding is not None and coding.lower() != b"chunked":
             self.refusal = Refusal(501, "the only transfer coding supported is chunked")
-        elif [name for name, _ in self._headers].count(b"host") > 1:
-            # RFC 9112 §3.2: a proxy and an application could each believe another one.
-            self.refusal = Refusal(400, "the request has more than one Host header")
+        elif self._hosts > 1 or (not self._hosts and version == "1.1"):
+            # RFC 9112 §3.2: a proxy and an application could each take it for another host's.
+            self.refusal = Refusal(400, f"the request needs one Host header, not {self._hosts}")
         else:
             keep_alive = version == "1.1" and parser.should_keep_alive()
             method = parser.get_method().decode()

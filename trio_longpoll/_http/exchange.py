@@ -64,6 +64,10 @@ class Exchange:
     # The request
 
     @property
+    def peer(self) -> tuple[str, int] | None:
+        return self._link.peer()
+
+    @property
     def body_received(self) -> bool:
         """Whether the next ``receive_chunk`` is the last with anything in it."""
         return self._request.complete

@@ -29,6 +29,10 @@ class Link(trio.abc.HalfCloseableStream):
     @abstractmethod
     def close(self) -> None: ...
 
+    def peer(self) -> tuple[str, int] | None:
+        """The other end's address, if it can be told."""
+        return None
+
     async def aclose(self) -> None:
         self.close()
         await trio.lowlevel.checkpoint()
@@ -103,6 +107,13 @@ class SocketLink(Link):
             trio.lowlevel.notify_closing(self._socket)
             self._socket.close()
 
+    def peer(self) -> tuple[str, int] | None:
+        try:
+            host, port, *_ = self._socket.getpeername()
+        except OSError:
+            return None
+        return host, port
+
     def _check_open(self) -> None:
         if self._socket.fileno() == -1:
             raise trio.ClosedResourceError("the connection is closed")
@@ -146,3 +157,6 @@ class TLSLink(Link):
 
     def close(self) -> None:
         self._inner.close()
+
+    def peer(self) -> tuple[str, int] | None:
+        return self._inner.peer()

@@ -5,6 +5,7 @@ A request is sent once. Whether a failed one may be repeated is the caller's dec
 """
 
 import math
+import os
 import ssl
 from collections import deque
 from contextlib import suppress
@@ -315,5 +316,7 @@ def _default_context() -> ssl.SSLContext:
 
 
 def _describe(error: BaseException) -> str:
+    if type(error).__module__ == "builtins" and isinstance(error, OSError) and error.errno:
+        return os.strerror(error.errno)  # trio's own text repeats the address.
     # trio's SSLStream raises a bare BrokenResourceError from the real one.
     return str(error) or str(error.__cause__ or "") or type(error).__name__

@@ -55,6 +55,16 @@ async def test_the_scope_describes_the_request(network, autojump_clock):
     ]
 
 
+async def test_the_scope_names_the_caller(host):
+    async def app(scope, receive, send):
+        await respond(send, b"%b:%d" % (scope["client"][0].encode(), scope["client"][1]))
+
+    async with open_replica(host, "work", app) as served, httpx.AsyncClient() as client:
+        response = await client.get(served.replica.address)
+        caller = response.extensions["network_stream"].get_extra_info("client_addr")
+    assert response.text == f"{caller[0]}:{caller[1]}"
+
+
 async def test_starlette_runs_with_lifespan_state_streams_and_background_tasks(host, work, caplog):
     events = []
 
@@ -256,7 +266,7 @@ async def test_a_client_that_asks_is_told_to_continue(network, autojump_clock, h
         await network.connect("127.0.0.1", 8000) as link,
     ):
         await link.send_all(
-            b"POST /echo HTTP/1.1\r\nexpect: 100-continue\r\ncontent-length: 2\r\n\r\n"
+            b"POST /echo HTTP/1.1\r\nHost: h\r\nexpect: 100-continue\r\ncontent-length: 2\r\n\r\n"
         )
         assert await link.receive_some() == b"HTTP/1.1 100 Continue\r\n\r\n"
         await link.send_all(b"hi")
@@ -266,7 +276,7 @@ async def test_a_client_that_asks_is_told_to_continue(network, autojump_clock, h
 async def test_a_body_that_is_cut_short_never_looks_complete(network, autojump_clock, host, work):
     async with open_replica(host, "work", work.app, port=8000) as served:
         async with await network.connect("127.0.0.1", 8000) as link:
-            await link.send_all(b"POST /echo HTTP/1.1\r\ncontent-length: 9\r\n\r\nhalf")
+            await link.send_all(b"POST /echo HTTP/1.1\r\nHost: h\r\ncontent-length: 9\r\n\r\nhalf")
             await wait_all_tasks_blocked()
             assert served.queue_length == 1
         await wait_all_tasks_blocked()

@@ -49,7 +49,7 @@ class ASGIHandler:
             "query_string": exchange.query,
             "root_path": "",
             "headers": exchange.headers,
-            "client": None,
+            "client": exchange.peer,
             "server": self.server,
             "state": self._state.copy(),
         }

@@ -289,8 +289,8 @@ class SourceConformance:
             assert values(await source.get(prefixes=[""])) == {"kept": 2}
 
     async def test_a_lease_that_is_not_renewed_expires(self, source):
-        lease_id, _ = await source._grant(1.0)
         async with await started(source.listen("a")) as listener:
+            lease_id, _ = await source._grant(1.0)
             await publish_under(source, lease_id, {"a": 1})
             while "a" not in (await listener.receive()).removed:
                 pass

@@ -85,10 +85,11 @@ class Client(Source):
     async def _renew(self, lease_id: str) -> float:
         return (await self._request("PUT", _path_of(lease_id), b"", Granted, repeatable=True)).ttl
 
-    async def _revoke(self, lease_id: str) -> None:
+    async def _revoke(self, lease_id: str) -> str:
         path = _path_of(lease_id)
         reply = await self._request("DELETE", path, b"", Published, repeatable=True)
         self._coverage.note_write(reply.snapshot_id, keys=None)
+        return reply.snapshot_id
 
     def _serve(self, check_json: Callable[[str, Any], object]) -> None:
         self._coverage.hold_everything()

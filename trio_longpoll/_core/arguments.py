@@ -1,6 +1,6 @@
 """Checks of what callers pass in. They run before anything changes."""
 
-import math
+import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -62,7 +62,7 @@ def check_seconds(seconds: object, argument: str) -> float:
     """Check a duration that must be positive and finite."""
     if isinstance(seconds, bool) or not isinstance(seconds, int | float):
         raise TypeError(f"{argument} must be a number of seconds, not {seconds!r}")
-    if not 0 < seconds < math.inf:
+    if not 0 < seconds <= sys.float_info.max:  # An int can be finite and still too large.
         raise ValueError(f"{argument} must be a positive, finite number of seconds, not {seconds}")
     return seconds
 

@@ -75,9 +75,10 @@ class Host(Source):
         await trio.lowlevel.checkpoint()
         return self._leases.renew(lease_id)
 
-    async def _revoke(self, lease_id: str) -> None:
+    async def _revoke(self, lease_id: str) -> str:
         await trio.lowlevel.checkpoint()
         self._end_lease(lease_id)
+        return self._hub.changes.snapshot_id
 
     def _serve(self, check_json: Callable[[str, Any], object]) -> None:
         if self._check_json is None:

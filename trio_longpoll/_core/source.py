@@ -247,5 +247,5 @@ class Source(ABC):
         """Restart a lease's time and return its ttl, or raise LeaseLostError."""
 
     @abstractmethod
-    async def _revoke(self, lease_id: str) -> None:
-        """End a lease and remove its keys, or raise LeaseLostError."""
+    async def _revoke(self, lease_id: str) -> str:
+        """End a lease, and return a snapshot id without its keys. Raises LeaseLostError."""

@@ -78,11 +78,10 @@ class Publishing:
     async def end_lease(self, call: Call) -> None:
         self._lease_ends.pop(call.tail, None)
         try:
-            await self._source._revoke(call.tail)
+            snapshot_id = await self._source._revoke(call.tail)
         except LeaseLostError as error:
             raise Refusal(404, str(error), code="lease_lost") from None
-        # The keys' removal is at or before the id that the source has now.
-        await call.reply(Published(await self._source._publish(Publish({}, [], None, {}))))
+        await call.reply(Published(snapshot_id))
 
     async def _reply_lease(self, call: Call, lease_id: str, ttl: float) -> None:
         now = trio.current_time()

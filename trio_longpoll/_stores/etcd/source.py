@@ -147,7 +147,7 @@ class EtcdSource(Source):
     async def _renew(self, lease_id: str) -> float:
         return await self._ask_about_lease("lease/keepalive", lease_id)
 
-    async def _revoke(self, lease_id: str) -> None:
+    async def _revoke(self, lease_id: str) -> str:
         marker = self._feed.copy.marker
         try:
             request = {"ID": self._namespace.lease_number(lease_id)}
@@ -155,7 +155,7 @@ class EtcdSource(Source):
         except NoSuchLeaseError:
             raise LeaseLostError._of(lease_id) from None
         self._lease_ended(lease_id)
-        await self._catch_up(marker, reply, on_watch=False)
+        return await self._catch_up(marker, reply, on_watch=False)
 
     async def _ask_about_lease(self, path: str, lease_id: str) -> float:
         """Return the ttl in the answer. For a lease that is gone, etcd's is no error."""

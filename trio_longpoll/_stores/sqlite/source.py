@@ -54,7 +54,6 @@ class SQLiteSource(Source):
 
     async def _grant(self, ttl: float) -> tuple[str, float]:
         lease_id = secrets.token_hex(12)
-        ttl = float(ttl)  # If it overflows, let that be on the caller's task and not the writer's.
         await self._request(lambda group: group.grant(lease_id, ttl))
         return lease_id, ttl
 
@@ -65,8 +64,8 @@ class SQLiteSource(Source):
             raise LeaseLostError._of(lease_id)
         return self._leases.renew(lease_id)
 
-    async def _revoke(self, lease_id: str) -> None:
-        await self._request(lambda group: group.end(lease_id))
+    async def _revoke(self, lease_id: str) -> str:
+        return await self._request(lambda group: group.end(lease_id))
 
     def _count_leases(self) -> int:
         return len(self._leases)
@@ -167,9 +166,10 @@ class SQLiteSource(Source):
         warned = False
         while True:
             try:
-                return await self._revoke(lease_id)
+                await self._revoke(lease_id)
+                return
             except (LeaseLostError, StoreError, trio.ClosedResourceError):
-                return None
+                return
             except SourceUnavailableError as error:
                 if not warned:
                     logger.warning("the keys of expired lease %s stay for now: %s", lease_id, error)

@@ -30,9 +30,9 @@ class Fault(NamedTuple):
 FAULTS = [
     Fault(
         "drain one key only",
-        "_core/listener.py",
-        "for mark in marks:",
-        "for mark in marks[:1]:",
+        "_core/topics.py",
+        "for mark in marks for",
+        "for mark in marks[:1] for",
         STATE,
     ),
     Fault(

@@ -161,6 +161,15 @@ class Hub:
             self.topics.remove(topic.name)
             self.demand.release(topic.name)
 
+    def share(self, marks: Mark | tuple[Mark, ...], due: list[str]) -> Batch | None:
+        """Make the batch of these keys, and keep it for the other holders of these marks."""
+        if not due:
+            return None
+        keys = tuple(due)  # Listeners of different topics can be due the same keys.
+        batch = self.shared.get(keys) or self.changes.batch(keys)
+        self.shared[marks] = self.shared[keys] = batch
+        return batch
+
     def fail(self, error: Exception) -> None:
         """End every listener, present and future, with an error."""
         self.failure = error

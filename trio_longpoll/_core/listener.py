@@ -1,6 +1,7 @@
 """The listener: a doorbell, and the marks of what it is due."""
 
 from collections.abc import Hashable, Iterable, Mapping
+from threading import get_ident
 from typing import Self, final
 from weakref import WeakValueDictionary
 
@@ -11,7 +12,7 @@ from .batch import Batch
 from .catch_up import CatchUp, full_state, prefixes_among
 from .hub import Hub
 from .snapshots import is_ahead
-from .topics import Mark, Name, Topic, names_of
+from .topics import Mark, Name, Topic, keys_of, names_of
 
 
 @final
@@ -68,7 +69,8 @@ class Listener(trio.abc.ReceiveChannel[Batch]):
             AuthError: The server refuses the client's token.
             LimitError: The server or the client refuses to carry what this listener watches.
         """
-        self._hub.guard.check_thread()
+        if get_ident() != self._hub.guard.thread:  # Saves a call on each delivery.
+            self._hub.guard.check_thread()
         while True:
             try:
                 await self._door.receive()
@@ -76,6 +78,8 @@ class Listener(trio.abc.ReceiveChannel[Batch]):
                 raise self._error() from None
             if (batch := self._answer()) is not None:
                 return batch
+
+    __anext__ = receive  # There is no end of the channel to turn into the end of a loop.
 
     @trio.lowlevel.enable_ki_protection
     def receive_nowait(self) -> Batch:
@@ -206,8 +210,13 @@ class Listener(trio.abc.ReceiveChannel[Batch]):
         rung_at, self._rung_at = self._rung_at, None
         if self._catch_up is not None:
             batch = self._take_catch_up(self._catch_up)
+        elif len(self._marks) == 1:  # The usual case, which needs no tuple.
+            mark = self._marks.popitem()[1]
+            batch = hub.shared.get(mark) or hub.share(mark, mark.keys(hub.changes))
         elif self._marks:
-            batch = self._take_marks()
+            marks = tuple(self._marks.values())
+            self._marks.clear()
+            batch = hub.shared.get(marks) or hub.share(marks, keys_of(marks, hub.changes))
         elif self._ended:
             raise self._error()
         else:
@@ -217,23 +226,6 @@ class Listener(trio.abc.ReceiveChannel[Batch]):
             hub.batches_sent += 1
             hub.updates_sent += len(batch.changed) + len(batch.removed)
             hub.delivery_seconds += hub.now() - rung_at
-        return batch
-
-    def _take_marks(self) -> Batch | None:
-        hub = self._hub
-        marks = tuple(self._marks.values())
-        self._marks.clear()
-        batch = hub.shared.get(marks)
-        if batch is None:
-            due: list[str] = []
-            for mark in marks:
-                due += mark.keys(hub.changes)
-            if not due:
-                return None
-            # Listeners of different topics can be due the same keys.
-            keys = tuple(due)
-            batch = hub.shared.get(keys) or hub.changes.batch(keys)
-            hub.shared[marks] = hub.shared[keys] = batch
         return batch
 
     def _take_catch_up(self, catch_up: CatchUp) -> Batch | None:

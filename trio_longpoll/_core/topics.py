@@ -65,6 +65,10 @@ class Mark:
         return keys
 
 
+def keys_of(marks: Iterable[Mark], changes: ChangeSet) -> list[str]:
+    return [key for mark in marks for key in mark.keys(changes)]
+
+
 class NameIndex(Generic[T]):
     """A mapping by name that finds every name matching a key, at a cost set by the key alone."""
 

@@ -79,15 +79,17 @@ def delivery(run):
     """One delivery in process, by listeners and keys"""
     shapes = run.size([(1, 1), (1000, 1), (100, 100), (10, 1000)], [(1, 1), (5, 10)])
     measures = {(n, keys): f"{n:,} \N{MULTIPLICATION SIGN} {keys:,}" for n, keys in shapes}
-    seconds = run.size(0.25, 0.01)
+    turns, seconds = run.size((6, 0.06), (1, 0.01))
     for _ in range(run.repeats(5)):
         for (listeners, keys), measure in measures.items():
-            ours, _ = measure_host(seconds, listeners, held=keys, watched=names(keys))
-            bare = trio.run(time_channels, seconds, listeners)
-            run.record(measure, "µs", OURS, ours / listeners * 1e6)
-            run.record(measure, "µs", BARE, bare / listeners * 1e6)
+            ours = bare = 0
+            for _ in range(turns):  # Short turns, so that a machine's slow spells fall on both.
+                ours += measure_host(seconds, listeners, held=keys, watched=names(keys))[0]
+                bare += trio.run(time_channels, seconds, listeners)
+            run.record(measure, "µs", OURS, ours / turns / listeners * 1e6)
+            run.record(measure, "µs", BARE, bare / turns / listeners * 1e6)
         if "ray" in run.peers:
-            costs = run_ray(run, "deliver", shapes=shapes, seconds=seconds)
+            costs = run_ray(run, "deliver", shapes=shapes, seconds=turns * seconds)
             for measure, cost in zip(measures.values(), costs, strict=True):
                 run.record(measure, "µs", RAY, cost * 1e6)
     for measure in measures.values():

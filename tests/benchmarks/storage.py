@@ -42,6 +42,7 @@ def durable(run):
                 rates = [write_rate(port, dialect, n, seconds) for n in measures]
         for measure, rate in zip(measures.values(), rates, strict=True):
             run.record(measure, "a second", subject, rate)
+    run.target(measures[many], EMBEDDED, ETCD, at_least=2)
     run.target(measures[many], SQLITE, ETCD, at_least=2)
 
 

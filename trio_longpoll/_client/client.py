@@ -2,9 +2,9 @@
 
 import os
 import ssl
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import Any, Literal, TypeVar, final
+from typing import Literal, TypeVar, final
 from urllib.parse import quote
 
 import trio
@@ -13,12 +13,12 @@ from msgspec import Raw
 from .._core.arguments import check_seconds
 from .._core.batch import Batch
 from .._core.errors import AuthError, SourceUnavailableError
-from .._core.source import Publish, Source
+from .._core.source import CheckJSON, Publish, Source
 from .._core.topics import Name
 from .._core.value import Value
 from .._wire.limits import MIB
 from .._wire.messages import Granted, LeaseRequest, Published, PublishRequest
-from .._wire.values import encode, encode_value
+from .._wire.values import encode, encode_values
 from .cache import Cache
 from .coverage import Coverage
 from .feed import Feed
@@ -65,7 +65,8 @@ class Client(Source):
         raise SourceUnavailableError(f"could not get the keys in {timeout:g} s: {trouble}")
 
     async def _publish(self, publish: Publish) -> str:
-        updates = {key: Raw(encode_value(key, value)) for key, value in publish.updates.items()}
+        encoded = publish.encoded or encode_values(publish.updates)
+        updates = {key: Raw(json) for key, json in encoded.items()}
         request = PublishRequest(
             updates or None,
             list(publish.remove) or None,
@@ -91,7 +92,7 @@ class Client(Source):
         self._coverage.note_write(reply.snapshot_id, keys=None)
         return reply.snapshot_id
 
-    def _serve(self, check_json: Callable[[str, Any], object]) -> None:
+    def _serve(self, check_json: CheckJSON) -> None:
         self._coverage.hold_everything()
 
     async def _request(

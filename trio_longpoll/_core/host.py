@@ -11,7 +11,7 @@ from .batch import Update
 from .errors import ConflictError
 from .lease_table import LeaseTable
 from .snapshots import format_id, new_life
-from .source import NO_UPDATES, Publish, Source
+from .source import NO_UPDATES, CheckJSON, Publish, Source
 
 
 @final
@@ -26,7 +26,7 @@ class Host(Source):
         super().__init__("host")
         self._hub.changes.restart_at(format_id(new_life(), 0))
         self._leases = LeaseTable()
-        self._check_json: Callable[[str, Any], object] | None = None
+        self._check_json: CheckJSON | None = None
 
     @trio.lowlevel.enable_ki_protection
     def notify_changed(
@@ -37,13 +37,13 @@ class Host(Source):
         Every key set is delivered, whether or not its value is equal to the one before.
         """
         self._hub.guard.check()
-        return self._commit(updates, check_changes(updates, remove), None)
+        removed = check_changes(updates, remove)
+        if self._check_json is not None:
+            self._check_json(updates)
+        return self._commit(updates, removed, None)
 
     def _commit(self, updates: Mapping[str, Any], remove: Sequence[str], lease: str | None) -> str:
         changes = self._hub.changes
-        if self._check_json is not None:
-            for key, value in updates.items():
-                self._check_json(key, value)
         if remove:
             remove = [key for key in remove if changes.get(key) is not None]
         if not updates and not remove:
@@ -64,7 +64,10 @@ class Host(Source):
         await self._checkpoint()
         if publish.lease_id is not None:
             self._leases.find(publish.lease_id)
-        check_expectations(publish.expect, self._hub.changes.get)
+        if publish.expect:
+            check_expectations(publish.expect, self._hub.changes.get)
+        if self._check_json is not None and publish.encoded is None:
+            self._check_json(publish.updates)
         return self._commit(publish.updates, publish.remove, publish.lease_id)
 
     async def _grant(self, ttl: float) -> tuple[str, float]:
@@ -80,11 +83,10 @@ class Host(Source):
         self._end_lease(lease_id)
         return self._hub.changes.snapshot_id
 
-    def _serve(self, check_json: Callable[[str, Any], object]) -> None:
+    def _serve(self, check_json: CheckJSON) -> None:
         if self._check_json is None:
-            for key, change in self._hub.changes.log.items():
-                if change.update is not None:
-                    check_json(key, change.update.value)
+            log = self._hub.changes.log
+            check_json({key: each.update.value for key, each in log.items() if each.update})
         self._check_json = check_json
 
     def _count_leases(self) -> int:

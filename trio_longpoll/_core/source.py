@@ -27,6 +27,9 @@ from .topics import Name, names_of
 
 NO_UPDATES: Mapping[str, Any] = MappingProxyType({})
 
+#: Raises unless JSON can hold each of the values.
+CheckJSON = Callable[[Mapping[str, Any]], object]
+
 
 @final
 @attrs.frozen
@@ -56,7 +59,7 @@ class SourceStatistics:
     resyncs: int
 
 
-@attrs.frozen
+@attrs.define(weakref_slot=False)
 class Publish:
     """A publish whose arguments have been checked."""
 
@@ -64,6 +67,8 @@ class Publish:
     remove: Sequence[str]
     lease_id: str | None
     expect: Mapping[str, str | None]
+    #: The JSON of each value, if the values were decoded from JSON and are no one else's to change.
+    encoded: Mapping[str, bytes] | None = None
 
 
 class Source(ABC):
@@ -223,7 +228,7 @@ class Source(ABC):
         with self._listen(dict.fromkeys(names)) as listener:
             return await listener.receive()
 
-    def _serve(self, check_json: Callable[[str, Any], object]) -> None:  # noqa: B027
+    def _serve(self, check_json: CheckJSON) -> None:  # noqa: B027
         """Get ready to be served: from now on hold every key, and only what passes the check."""
 
     def _count_leases(self) -> int:

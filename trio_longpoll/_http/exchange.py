@@ -3,7 +3,8 @@
 Every method that touches the connection raises ``trio.BrokenResourceError`` once the peer is gone.
 """
 
-import math
+from collections.abc import Callable
+from functools import lru_cache
 from urllib.parse import urlsplit
 
 import trio
@@ -15,6 +16,8 @@ from .requests import Request, RequestParser
 
 #: The most that is sent under one ``send_timeout``, and that is copied to save a system call.
 SLICE = 65536
+
+_recurring_lines = lru_cache(maxsize=64)(header_lines)
 
 
 class Exchange:
@@ -86,25 +89,24 @@ class Exchange:
         request.chunks.clear()
         return data
 
-    async def wait_gone(self, silence: float = math.inf) -> None:
+    async def wait_gone(self, on_ping: Callable[[], object] | None = None) -> None:
         """Return once the peer has closed. Not to be run beside ``receive_chunk``.
 
-        A peer that sends anything during a response that lasts until the close is taken to be
-        pinging, and from then on counts as gone after ``silence`` seconds without a ping.
+        Whatever a peer sends during a response that lasts until the close is a ping.
         """
         pipelined = 0
-        with trio.CancelScope() as patience:
-            try:
-                while data := await self._link.receive_some():
-                    if self.started and not self.keep_alive and self._request.complete:
-                        patience.deadline = trio.current_time() + silence
-                        continue
-                    self._parser.feed(data)
-                    pipelined += len(data)
-                    if pipelined > MAX_HEAD_BYTES:
-                        await trio.sleep_forever()
-            except trio.BrokenResourceError:
-                pass
+        try:
+            while data := await self._link.receive_some():
+                if self.started and not self.keep_alive and self._request.complete:
+                    if on_ping is not None:
+                        on_ping()
+                    continue
+                self._parser.feed(data)
+                pipelined += len(data)
+                if pipelined > MAX_HEAD_BYTES:
+                    await trio.sleep_forever()
+        except trio.BrokenResourceError:
+            pass
 
     # The response
 
@@ -119,9 +121,11 @@ class Exchange:
     ) -> None:
         """Begin the response, with headers that say nothing of framing or the date.
 
-        A body of unknown length is chunked, unless it is to last ``until_close``.
+        A body of unknown length is chunked, unless it is to last ``until_close``. Headers in a
+        tuple are taken to recur, and their encoding is cached.
         """
-        head = status_line(status) + date_line() + header_lines(headers)
+        lines = _recurring_lines(headers) if type(headers) is tuple else header_lines(headers)
+        head = status_line(status) + date_line() + lines
         bodiless = status in (204, 304)
         self._mute = bodiless or self.method == "HEAD"
         if bodiless:
@@ -133,6 +137,8 @@ class Exchange:
         elif not self._mute:
             self._chunked = True
             head += b"transfer-encoding: chunked\r\n"
+        if until_close and self._request.complete:
+            self._parser.close()  # A stream can last for months, and no request follows it.
         self.keep_alive &= self._request.complete
         self._unsent.append(head + (b"\r\n" if self.keep_alive else b"connection: close\r\n\r\n"))
         self.started = True

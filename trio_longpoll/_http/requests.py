@@ -1,6 +1,6 @@
 """Turning a connection's bytes into requests. No I/O."""
 
-from collections import deque
+from contextlib import suppress
 
 import attrs
 import httptools
@@ -25,8 +25,20 @@ class Request:
 class RequestParser:
     """Queues each request in ``ready`` as soon as its head is whole."""
 
+    __slots__ = (
+        "_headers",
+        "_hosts",
+        "_parser",
+        "_receiving",
+        "_target",
+        "_unparsed",
+        "in_head",
+        "ready",
+        "refusal",
+    )
+
     def __init__(self) -> None:
-        self.ready: deque[Request] = deque()
+        self.ready: list[Request] = []
         #: Whether part of a head has come.
         self.in_head = False
         #: Set once the input is not HTTP. The requests before it can still be answered.
@@ -52,6 +64,11 @@ class RequestParser:
             self.refusal = Refusal(
                 431, f"the request's line and headers are past the limit of {MAX_HEAD_BYTES} bytes"
             )
+
+    def close(self) -> None:
+        """Free the parser, which refers back to this object. Nothing may be fed afterwards."""
+        with suppress(AttributeError):
+            del self._parser
 
     def _decline_upgrade(self) -> bytes:
         """The same head without its offer, to be parsed anew.

@@ -12,6 +12,7 @@ import trio
 from .._core.nursery import open_hidden_nursery
 from .endpoint import Endpoint
 from .exchange import Exchange
+from .idle import IdleLinks
 from .links import Link, SocketLink, TLSLink
 from .network import Acceptor, current_network
 from .refusal import Refusal
@@ -48,15 +49,14 @@ class HTTPServer:
         self._handler = handler
         self._settings = settings
         self._stopping = False
-        self._idle: set[trio.CancelScope] = set()
+        self._idle = IdleLinks(settings.idle_timeout)
         # Shielded, so that a cancelled block still gives its requests their grace.
         self._scope = trio.CancelScope(shield=True)
 
     def _stop(self) -> None:
         self._stopping = True
         self._acceptor.close()
-        for waiting in self._idle:
-            waiting.cancel()
+        self._idle.close_all()
         self._scope.deadline = trio.current_time() + self._settings.grace
 
     async def _run(self) -> None:
@@ -78,13 +78,13 @@ class HTTPServer:
 
     async def _serve(self, link: Link) -> None:
         settings = self._settings
+        parser = RequestParser()
         self.connections += 1
         try:
             if isinstance(link, SocketLink):
                 link.limit_unacknowledged_time(settings.send_timeout)
             if settings.ssl_context is not None:
                 link = TLSLink(link, settings.ssl_context)
-            parser = RequestParser()
             try:
                 if self.connections > settings.max_connections:
                     raise Refusal(
@@ -93,7 +93,7 @@ class HTTPServer:
                         "(max_connections)",
                         code="limit",
                     )
-                while request := await self._next_request(link, parser, settings):
+                while request := await self._next_request(link, parser):
                     exchange = Exchange(link, parser, request, settings.send_timeout)
                     exchange.keep_alive &= not self._stopping
                     try:
@@ -117,36 +117,35 @@ class HTTPServer:
         finally:
             self.connections -= 1
             link.close()
+            parser.close()
 
-    async def _next_request(
-        self, link: Link, parser: RequestParser, settings: Settings
-    ) -> Request | None:
+    async def _next_request(self, link: Link, parser: RequestParser) -> Request | None:
         if parser.ready:
             await trio.lowlevel.checkpoint()  # Pipelined requests must not starve others.
-            return parser.ready.popleft()
+            return parser.ready.pop(0)
         if self._stopping:
             return None
-        timeout = settings.head_timeout if parser.in_head else settings.idle_timeout
-        with trio.move_on_after(timeout) as waiting:
-            self._idle.add(waiting)
-            try:
-                while not parser.ready:
-                    if parser.refusal is not None:
-                        raise parser.refusal
-                    if not (data := await link.receive_some()):
-                        return None
-                    was_in_head = parser.in_head
-                    parser.feed(data)
-                    if parser.in_head and not was_in_head:
-                        waiting.deadline = trio.current_time() + settings.head_timeout
-                return parser.ready.popleft()
-            finally:
-                self._idle.remove(waiting)
-        if parser.in_head and not self._stopping:
-            raise Refusal(
-                408, f"the request took longer than {settings.head_timeout:g} s (request_timeout)"
-            )
-        return None
+        self._idle.add(link)
+        try:
+            while not (parser.ready or parser.in_head or parser.refusal):
+                if not (data := await link.receive_some()):
+                    return None
+                parser.feed(data)
+        finally:
+            self._idle.discard(link)
+        if parser.ready:
+            return parser.ready.pop(0)
+
+        timeout = self._settings.head_timeout
+        with trio.move_on_after(timeout):
+            while not parser.ready:
+                if parser.refusal is not None:
+                    raise parser.refusal
+                if not (data := await link.receive_some()):
+                    return None
+                parser.feed(data)
+            return parser.ready.pop(0)
+        raise Refusal(408, f"the request took longer than {timeout:g} s (request_timeout)")
 
 
 async def _answer_failure(exchange: Exchange, error: Exception) -> None:
@@ -182,6 +181,7 @@ async def open_http_server(
     server = HTTPServer(await current_network.get().listen(bind, port), handler, settings)
     async with open_hidden_nursery() as nursery:
         nursery.start_soon(server._run)
+        nursery.start_soon(server._idle.close_expired)
         try:
             yield server
         finally:

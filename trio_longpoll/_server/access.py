@@ -3,6 +3,7 @@
 import ipaddress
 from collections.abc import Iterable
 from enum import Enum
+from functools import lru_cache
 from hashlib import sha256
 from hmac import compare_digest
 from urllib.parse import urlsplit
@@ -98,6 +99,7 @@ def is_loopback(address: str) -> bool:
     return (getattr(parsed, "ipv4_mapped", None) or parsed).is_loopback
 
 
+@lru_cache(maxsize=16)
 def _cannot_be_rebound(host: str) -> bool:
     """Whether a Host header is safe from DNS rebinding: no one else's name server decides it."""
     try:

@@ -1,6 +1,5 @@
 """The same routes as an ASGI application."""
 
-import math
 from collections.abc import Awaitable, Callable, Iterable, MutableMapping
 from contextlib import suppress
 from typing import Any
@@ -81,6 +80,10 @@ class ASGIExchange:
         self._head: Message | None = None
         self._unsent: list[Bytes] = []
 
+    @property
+    def body_received(self) -> bool:
+        return not self._more_body
+
     async def receive_chunk(self) -> bytes:
         while self._more_body:
             message = await self._receive()
@@ -91,7 +94,7 @@ class ASGIExchange:
                 return bytes(chunk)
         return b""
 
-    async def wait_gone(self, silence: float = math.inf) -> None:
+    async def wait_gone(self, on_ping: Callable[[], object] | None = None) -> None:
         while (await self._receive())["type"] != "http.disconnect":
             pass
 

@@ -1,8 +1,8 @@
 """A request as the routes see it, whichever server it came through."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol, TypeVar
-from urllib.parse import parse_qsl, unquote_to_bytes
+from urllib.parse import unquote_plus, unquote_to_bytes
 
 import trio
 
@@ -27,8 +27,10 @@ class Exchange(Protocol):
     headers: Headers
     started: bool
 
+    @property
+    def body_received(self) -> bool: ...
     async def receive_chunk(self) -> bytes: ...
-    async def wait_gone(self, silence: float = ...) -> None: ...
+    async def wait_gone(self, on_ping: Callable[[], object] | None = ...) -> None: ...
     async def respond(self, status: int, headers: Headers, *parts: Bytes) -> None: ...
     def start(self, status: int, headers: Headers, *, until_close: bool = ...) -> None: ...
     def write(self, *parts: Bytes) -> None: ...
@@ -38,7 +40,7 @@ class Exchange(Protocol):
 
 
 class Call:
-    __slots__ = ("_limits", "exchange", "response_headers", "tail")
+    __slots__ = ("_headers", "_limits", "exchange", "response_headers", "tail")
 
     def __init__(self, exchange: Exchange, limits: Limits) -> None:
         self.exchange = exchange
@@ -47,10 +49,15 @@ class Call:
         #: What follows the route's own part of the path, decoded.
         self.tail = ""
         self._limits = limits
+        self._headers = dict(exchange.headers)
 
     def header(self, name: bytes) -> str | None:
+        if name not in self._headers:
+            return None
+        if len(self._headers) == len(self.exchange.headers):  # No name is repeated.
+            return self._headers[name].decode("latin-1")
         values = [value for each, value in self.exchange.headers if each == name]
-        return b", ".join(values).decode("latin-1") if values else None
+        return b", ".join(values).decode("latin-1")
 
     def take_tail(self, route: bytes) -> None:
         try:
@@ -61,9 +68,10 @@ class Call:
     def query(self) -> Mapping[str, list[str]]:
         found: dict[str, list[str]] = {}
         try:
-            text = self.exchange.query.decode()
-            for name, value in parse_qsl(text, keep_blank_values=True, errors="strict"):
-                found.setdefault(name, []).append(value)
+            for pair in self.exchange.query.decode().split("&"):
+                name, _, value = pair.partition("=")
+                values = found.setdefault(unquote_plus(name, errors="strict"), [])
+                values.append(unquote_plus(value, errors="strict"))
         except UnicodeDecodeError:
             raise Refusal(400, "the query is not percent-encoded UTF-8") from None
         return found
@@ -86,7 +94,7 @@ class Call:
     async def respond(
         self, status: int, content_type: bytes, *parts: Bytes, headers: Headers = ()
     ) -> None:
-        headers = [(b"content-type", content_type), *self.response_headers, *headers]
+        headers = ((b"content-type", content_type), *self.response_headers, *headers)
         await self.exchange.respond(status, headers, *parts)
 
     async def refuse(self, refusal: Refusal) -> None:
@@ -98,17 +106,21 @@ class Call:
         declared = self.header(b"content-length") or ""
         if declared.isdecimal() and float(declared) > limits.max_request_bytes:
             raise past_limit(f"the body has {declared} bytes", "max_request_bytes", limits)
-        chunks = []
-        size = 0
+        if self.exchange.body_received:  # Most are, and need no timer.
+            return await self._join_chunks()
         with trio.move_on_after(limits.request_timeout):
-            while chunk := await self.exchange.receive_chunk():
-                size += len(chunk)
-                if size > limits.max_request_bytes:
-                    raise past_limit(
-                        f"the body has {size} bytes or more", "max_request_bytes", limits
-                    )
-                chunks.append(chunk)
-            return b"".join(chunks)
+            return await self._join_chunks()
         raise Refusal(
             408, f"the body took longer than {limits.request_timeout:g} s (request_timeout)"
         )
+
+    async def _join_chunks(self) -> bytes:
+        chunks = []
+        size = 0
+        while chunk := await self.exchange.receive_chunk():
+            size += len(chunk)
+            if size > self._limits.max_request_bytes:
+                what = f"the body has {size} bytes or more"
+                raise past_limit(what, "max_request_bytes", self._limits)
+            chunks.append(chunk)
+        return b"".join(chunks)

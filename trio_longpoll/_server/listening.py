@@ -59,18 +59,7 @@ class Listening:
             feed.listener._end(_shutting_down())
 
     async def by_query(self, call: Call) -> None:
-        query = call.query()
-        since = query.get("since", [""])[-1] or None
-        wait = query.get("wait", ["30"])[-1]
-        try:
-            seconds = float(wait)
-        except ValueError:
-            seconds = math.nan
-        if not seconds >= 0:
-            raise Refusal(400, f"wait must be a number of seconds from 0 up, not {wait!r}")
-        names = names_of(query.get("key", ()), query.get("prefix", ()))
-        request = ListenRequest.of(dict.fromkeys(names, since), wait=seconds)
-        await self._listen(call, request, holds_keys=False)
+        await self._listen(call, _read_query(call.query()), holds_keys=False)
 
     async def by_body(self, call: Call) -> None:
         await self._listen(call, await call.read(ListenRequest), holds_keys=True)
@@ -144,19 +133,18 @@ class Listening:
         # Polls that began together must not keep ending together.
         deadline = trio.current_time() + wait * (1 - random.random() / 16)
         async with open_hidden_nursery() as nursery:
-            nursery.start_soon(_cancel_when_gone, call.exchange, math.inf, nursery.cancel_scope)
-            while True:
-                with trio.move_on_at(deadline) as waiting:
-                    batch = await feed.listener.receive()
-                if waiting.cancelled_caught:
-                    feed.listener._add({}, insist=True)
-                    batch = await _first_batch(feed.listener)
-                if feed.answer is None:
-                    break
+            watching = trio.CancelScope(deadline=deadline)
+            nursery.start_soon(_watch_poll, call.exchange, feed.listener, watching, name="poll")
+            batch = await feed.listener.receive()
+            while feed.answer is not None:
                 feed.answer.send_nowait(feed.as_json(batch))
                 feed.answer = None
-            # Inside the nursery, so that every caller is answered before any is cleaned up after.
+                if watching.cancelled_caught:
+                    feed.listener._add({}, insist=True)
+                batch = await feed.listener.receive()
             await self._answer_poll(call, feed, batch)
+            # Every caller that is due is answered before any is cleaned up after.
+            await trio.lowlevel.cancel_shielded_checkpoint()
 
     async def _answer_poll(self, call: Call, feed: Feed, batch: Batch) -> None:
         parts = feed.as_json(batch)
@@ -168,7 +156,7 @@ class Listening:
         # A batch is held until it is sent: others that are due the same find it and its frame.
         batch: Batch | None = await _first_batch(listener)
         assert batch is not None
-        exchange.start(200, [*call.response_headers, *self._stream_headers], until_close=True)
+        exchange.start(200, (*call.response_headers, *self._stream_headers), until_close=True)
         exchange.write(b"retry: %d\n" % random.randint(500, 3000), *feed.as_event(batch))
         if exchange.method == "HEAD":
             await exchange.finish()
@@ -177,8 +165,10 @@ class Listening:
 
         async with open_hidden_nursery() as nursery:
             silence = SILENT_HEARTBEATS * self._heartbeat
-            nursery.start_soon(_cancel_when_gone, exchange, silence, nursery.cancel_scope)
-            with suppress(LongPollError, trio.ClosedResourceError):
+            nursery.start_soon(
+                _watch_stream, exchange, silence, nursery.cancel_scope, name="stream"
+            )
+            try:
                 next_heartbeat = trio.current_time() + self._heartbeat
                 while True:
                     # One timer for each heartbeat rather than one for each batch.
@@ -195,12 +185,26 @@ class Listening:
                         exchange.write(events.heartbeat(listener._cursor()))
                         next_heartbeat = trio.current_time() + self._heartbeat
                     await exchange.flush()
-            exchange.write(events.SHUTDOWN)
+            except (LongPollError, trio.ClosedResourceError):
+                exchange.write(events.SHUTDOWN)
             await exchange.finish()
 
     def _check_names(self, cursors: Mapping[Name, str | None]) -> None:
         check_keys([name.text for name in cursors if not name.is_prefix])
         check_key_limits([name.text for name in cursors], self._limits)
+
+
+def _read_query(query: Mapping[str, list[str]]) -> ListenRequest:
+    since: str | None = query.get("since", [""])[-1] or None
+    wait = query.get("wait", ["30"])[-1]
+    try:
+        seconds = float(wait)
+    except ValueError:
+        seconds = math.nan
+    if not seconds >= 0:
+        raise Refusal(400, f"wait must be a number of seconds from 0 up, not {wait!r}")
+    keys, prefixes = query.get("key", ()), query.get("prefix", ())
+    return ListenRequest(dict.fromkeys(keys, since), dict.fromkeys(prefixes, since), seconds)
 
 
 def _accepts_events(accept: str) -> bool:
@@ -217,14 +221,34 @@ async def _first_batch(listener: Listener) -> Batch:
         return listener.receive_nowait()
     with trio.move_on_after(CATCH_UP_SECONDS):
         return await listener.receive()
+    raise _behind(listener)
+
+
+async def _watch_poll(exchange: Exchange, listener: Listener, watching: trio.CancelScope) -> None:
+    """End a poll's wait, when its caller goes or its time is up."""
+    with watching:
+        await exchange.wait_gone()
+        listener._end(trio.BrokenResourceError("the caller has gone"))
+        return
+    listener._add({}, insist=True)
+    await trio.sleep(CATCH_UP_SECONDS)
+    listener._end(_behind(listener))
+
+
+async def _watch_stream(exchange: Exchange, silence: float, stream: trio.CancelScope) -> None:
+    """End a stream when its caller goes, or has pinged and then stays silent."""
+
+    def on_ping() -> None:
+        stream.deadline = trio.current_time() + silence
+
+    await exchange.wait_gone(on_ping)
+    stream.cancel()
+
+
+def _behind(listener: Listener) -> SourceUnavailableError:
     if listener._hub.changes.snapshot_id:
-        raise SourceUnavailableError("this server is behind the state that you have seen")
-    raise SourceUnavailableError("this server has not yet synced with its own source")
-
-
-async def _cancel_when_gone(exchange: Exchange, silence: float, scope: trio.CancelScope) -> None:
-    await exchange.wait_gone(silence)
-    scope.cancel()
+        return SourceUnavailableError("this server is behind the state that you have seen")
+    return SourceUnavailableError("this server has not yet synced with its own source")
 
 
 def _shutting_down() -> SourceUnavailableError:

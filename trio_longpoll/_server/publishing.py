@@ -13,7 +13,7 @@ from .._http.heads import Headers
 from .._http.refusal import Refusal
 from .._wire.limits import Limits, check_key_limits, past_limit
 from .._wire.messages import Granted, LeaseRequest, Published, PublishRequest
-from .._wire.values import encode_value
+from .._wire.values import encode_received
 from .call import Call
 
 _find_tags = re.compile(r'(W/)?"([^"]*)"|([^\s,"]+)').findall
@@ -122,12 +122,12 @@ class Publishing:
     async def _apply(self, request: PublishRequest) -> str:
         updates = request.set or {}
         removed = check_changes(updates, request.remove or ())
-        expect = check_snapshot_ids(request.expect or {}, "expect")
+        expect = check_snapshot_ids(request.expect, "expect") if request.expect else {}
         check_key_limits({*updates, *removed, *expect}, self._limits)
-        for key, value in updates.items():
-            encode_value(key, value, self._limits)
+        encoded = {key: encode_received(key, value, self._limits) for key, value in updates.items()}
         self._source._hub.guard.check()
-        return await self._source._publish(Publish(updates, removed, request.lease, expect))
+        publish = Publish(updates, removed, request.lease, expect, encoded)
+        return await self._source._publish(publish)
 
 
 def _matches(header: str, update: Update | None, *, weak: bool) -> bool:

@@ -15,7 +15,7 @@ from .._core.source import Source
 from .._http.heads import Headers
 from .._http.refusal import Refusal
 from .._wire.limits import Limits
-from .._wire.values import encode_value
+from .._wire.values import encode_values
 from .access import Access, Right
 from .call import Call, Exchange
 from .listening import Listening
@@ -65,7 +65,7 @@ class Service:
         }
 
     def open(self) -> None:
-        self._source._serve(encode_value)
+        self._source._serve(encode_values)
 
     def close(self) -> None:
         self._listening.close()

@@ -19,12 +19,12 @@ Routes = Mapping[bytes, Mapping[str, Route]]
 
 def find_route(routes: Routes, call: Call) -> Route:
     path, method = call.exchange.path, call.exchange.method
-    stem = b"/".join(path.split(b"/", 3)[:3]) + b"/"
-    if path.startswith(stem) and (methods := routes.get(stem + b"*")):
+    if path.endswith(b"*") or not (methods := routes.get(path)):
+        stem = b"/".join(path.split(b"/", 3)[:3]) + b"/"
+        if not path.startswith(stem) or not (methods := routes.get(stem + b"*")):
+            asked, known = path[:200].decode("latin-1"), b", ".join(routes).decode()
+            raise Refusal(404, f"there is no route {asked!r}; there are {known}")
         call.take_tail(stem)
-    elif not (methods := routes.get(path)):
-        known = ", ".join(each.decode() for each in routes)
-        raise Refusal(404, f"there is no route {path[:200].decode('latin-1')!r}; there are {known}")
 
     if route := methods.get("GET" if method == "HEAD" else method):
         return route

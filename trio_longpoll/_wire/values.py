@@ -35,18 +35,21 @@ def _as_builtin(value: object) -> object:
 encode = msgspec.json.Encoder(enc_hook=_as_builtin).encode
 
 
-def encode_value(key: str, value: object, limits: Limits | None = None) -> bytes:
-    """Encode the value of a key. Without ``limits``, only depth is bounded.
+def encode_values(updates: Mapping[str, Any]) -> dict[str, bytes]:
+    return {key: encode_value(key, value) for key, value in updates.items()}
+
+
+def encode_value(key: str, value: object, max_depth: int = DEEPEST) -> bytes:
+    """Encode the value of a key.
 
     Raises:
         TypeError, ValueError: JSON cannot hold the value.
-        LimitError: It is too large or too deep.
+        LimitError: It is too deep.
     """
-    max_depth = DEEPEST if limits is None else limits.max_depth
     try:
         if type(value) not in _PLAIN:
             _check(value, max_depth, typed=False)
-        encoded = encode(value)
+        return encode(value)
     except RecursionError:
         raise LimitError(
             f"the value of {key!r} holds itself, or nests past the limit of {max_depth} (max_depth)"
@@ -55,10 +58,25 @@ def encode_value(key: str, value: object, limits: Limits | None = None) -> bytes
         raise TypeError(f"JSON cannot hold the value of {key!r}: {error}") from None
     except (ValueError, OverflowError, msgspec.EncodeError) as error:
         raise ValueError(f"JSON cannot hold the value of {key!r}: {error}") from None
-    if limits is not None and len(encoded) > limits.max_value_bytes:
+
+
+def encode_received(key: str, value: object, limits: Limits) -> bytes:
+    """Encode a value that was decoded from JSON, and so can be wrong only in size and depth."""
+    try:
+        encoded = encode(value)
+    except (RecursionError, ValueError, OverflowError, msgspec.EncodeError):
+        encoded = encode_value(key, value, limits.max_depth)  # It words the error.
+    if len(encoded) > limits.max_value_bytes:
         what = f"the value of {key!r} has {len(encoded)} bytes"
         raise past_limit(what, "max_value_bytes", limits)
+    if type(value) not in _PLAIN and may_nest_past(encoded, limits.max_depth):
+        encode_value(key, value, limits.max_depth)
     return encoded
+
+
+def may_nest_past(json: bytes, depth: int) -> bool:
+    """A test that clears most values far faster than a walk through them."""
+    return len(json) > 2 * depth and json.count(b"[") + json.count(b"{") > depth
 
 
 def decode(data: bytes | bytearray | memoryview, type: type[T] | Any = Any) -> T:

@@ -48,7 +48,7 @@ class EtcdSource(Source):
 
     async def _publish(self, publish: Publish) -> str:
         self._check()
-        operations = self._operations(publish, store_values(publish.updates))
+        operations = self._operations(publish, store_values(publish))
         if publish.lease_id is not None and not publish.updates:
             await self._ask_about_lease("lease/timetolive", publish.lease_id)
         while True:

@@ -49,7 +49,7 @@ class SQLiteSource(Source):
         self._limiter = trio.CapacityLimiter(1)
 
     async def _publish(self, publish: Publish) -> str:
-        values = store_values(publish.updates)
+        values = store_values(publish)
         return await self._request(lambda group: group.publish(publish, values))
 
     async def _grant(self, ttl: float) -> tuple[str, float]:
@@ -86,7 +86,8 @@ class SQLiteSource(Source):
         self._hub.guard.check()
         request = Request(join, trio.lowlevel.current_task())
         self._queue[request] = None
-        self._idle_writer.unpark_all()
+        if self._idle_writer:
+            self._idle_writer.unpark()
 
         def withdraw(_: object) -> trio.lowlevel.Abort:
             if request not in self._queue:  # The disk has it: the caller must hear the outcome.

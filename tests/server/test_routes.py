@@ -27,7 +27,8 @@ async def test_a_key_of_any_text_goes_through_paths_queries_and_events(host, url
     assert values(await host.get(prefixes=[""])) == {key: {"text": key}}
     got = await ask(url, "GET", f"/v1/keys/{quote(key, safe='')}")
     assert got.json == {"text": key}
-    assert got.headers["etag"] == put.headers["etag"] == f'"{put.json["snapshot_id"]}"'
+    assert got.headers["etag"] == f'"{put.json["snapshot_id"]}"'
+    assert "etag" not in put.headers
     assert list((await ask(url, "GET", f"/v1/listen?key={quote(key)}")).json["changed"]) == [key]
 
     request = b"GET /v1/listen?prefix= HTTP/1.0\r\nAccept: text/event-stream\r\n\r\n"
@@ -69,7 +70,8 @@ async def test_preconditions_guard_a_write(host, url, method, header, value, sta
 
 async def test_preconditions_on_absent_keys_and_reads(url):
     assert (await ask(url, "PUT", "/v1/keys/a", 1, if_match="*")).status == 412
-    etag = (await ask(url, "PUT", "/v1/keys/a", 1, if_none_match="*")).headers["etag"]
+    created = await ask(url, "PUT", "/v1/keys/a", 1, if_none_match="*")
+    etag = f'"{created.json["snapshot_id"]}"'
     cached = await ask(url, "GET", "/v1/keys/a", if_none_match=etag)
     assert (cached.status, cached.body, cached.headers["etag"]) == (304, b"", etag)
     assert (await ask(url, "GET", "/v1/keys/a", if_match='"other"')).status == 412
@@ -203,6 +205,8 @@ async def test_a_served_host_refuses_what_json_cannot_hold(host, serve):
     async with serve(host):
         with pytest.raises(ValueError, match="'new'"):
             host.notify_changed({"ok": 1, "new": float("nan")})
+        with pytest.raises(ValueError, match="'new'"):
+            await host.publish({"ok": 1, "new": float("nan")})
     assert host.statistics().keys == 0
 
 

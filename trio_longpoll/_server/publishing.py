@@ -45,7 +45,7 @@ class Publishing:
         value: Any = await call.read(Any)
         lease = call.query().get("lease", [""])[-1] or None
         snapshot_id = await self._apply_if(call, PublishRequest({call.tail: value}, lease=lease))
-        await call.reply(Published(snapshot_id), headers=_etag(snapshot_id))
+        await call.reply(Published(snapshot_id))  # No ETag: it was re-encoded (RFC 9110 §9.3.4).
 
     async def delete_key(self, call: Call) -> None:
         await call.reply(Published(await self._apply_if(call, PublishRequest(remove=[call.tail]))))

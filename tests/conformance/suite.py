@@ -6,6 +6,7 @@ something is not delivered, they publish a later change and see it come alone.
 
 import itertools
 import math
+from functools import partial
 
 import attrs
 import pytest
@@ -366,7 +367,14 @@ class SourceConformance:
 
     async def test_another_thread_is_told_of_from_thread(self, source):
         async with source.listen("a") as listener:
-            for call in (source.listen, listener.add, listener.receive_nowait, listener.close):
+            receive = partial(trio.run, listener.receive)
+            for call in (
+                source.listen,
+                listener.add,
+                listener.receive_nowait,
+                receive,
+                listener.close,
+            ):
                 with pytest.raises(RuntimeError, match=r"trio\.from_thread"):
                     await trio.to_thread.run_sync(call)
 

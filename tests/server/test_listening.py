@@ -116,6 +116,29 @@ async def test_a_round_changes_a_stream_and_is_answered_on_it(host, url):
         assert ("round" in batch, list(batch["changed"])) == (False, ["p/x"])
 
 
+@pytest.mark.parametrize(("catches_up", "statuses"), [(True, [200, 200]), (False, [503, 404])])
+async def test_a_poll_whose_time_is_up_waits_briefly_for_its_round(host, url, catches_up, statuses):
+    held = host.notify_changed({"a": 1})
+    life, _, count = held.rpartition("-")
+    poll = {"feed": FEED, "keys": {"a": held}, "wait": 8}
+    change = {"round": 1, "add": {"keys": {"b": f"{life}-{int(count) + 1}"}}}
+    answers = {}
+
+    async def send(method, *request):
+        answers[method] = await ask(url, method, *request)
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(send, "POST", "/v1/listen", poll)
+        await trio.sleep(1)
+        nursery.start_soon(send, "PATCH", f"/v1/feeds/{FEED}", change)
+        await trio.sleep_until(8.25)
+        assert not answers
+        if catches_up:
+            host.notify_changed({"other": 1})
+    assert [answers["POST"].status, answers["PATCH"].status] == statuses
+    assert trio.current_time() <= 9
+
+
 async def test_a_relay_that_has_not_synced_says_so_rather_than_seem_empty(network, nursery):
     origin = Restartable(nursery)
     async with open_client(origin.url) as upstream, open_server(upstream, port=0) as relay:

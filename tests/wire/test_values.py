@@ -9,8 +9,8 @@ import attrs
 import msgspec
 import pytest
 
-from trio_longpoll import LimitError
-from trio_longpoll._wire.values import decode, encode_value
+from trio_longpoll import LimitError, Limits
+from trio_longpoll._wire.values import decode, encode_received, encode_value
 
 
 @attrs.frozen
@@ -77,3 +77,11 @@ def test_a_value_that_holds_itself_is_refused():
     loop.append(loop)
     with pytest.raises(LimitError, match="holds itself"):
         encode_value("k", loop)
+
+
+def test_a_received_value_too_deep_to_encode_is_a_limit():
+    value = []
+    for _ in range(20_000):
+        value = [value]
+    with pytest.raises(LimitError, match=r"'a'.*max_depth"):
+        encode_received("a", value, Limits())

@@ -57,6 +57,13 @@ FAULTS = [
         STATE,
     ),
     Fault(
+        "leave other streams unwritten when their writer is cancelled",
+        "_server/stream.py",
+        "finally:\n            self._idle = None",
+        "except (): pass\n        else:\n            self._idle = None",
+        WIRE,
+    ),
+    Fault(
         "drop the removals that a resync finds",
         "_core/mirror.py",
         "for prefix in batch.complete:",

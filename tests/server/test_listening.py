@@ -1,6 +1,7 @@
 """Polls, streams and feeds as the server times them, on a virtual clock."""
 
 from collections import UserDict
+from contextlib import AsyncExitStack
 
 import msgspec
 import pytest
@@ -96,6 +97,33 @@ async def test_callers_woken_by_one_change_share_its_encoding(host, url):
             await read_until(one, b'"x":1')
             await read_until(two, b'"x":1')
     assert len(encodings) == 1
+
+
+async def test_a_change_wakes_one_task_for_all_idle_streams(host, url):
+    class Steps(trio.abc.Instrument):
+        def before_task_step(self, task):
+            woken.add(task)
+
+    woken = set()
+    async with AsyncExitStack() as stack:
+        links = [await stack.enter_async_context(open_raw(url, STREAM)) for _ in range(20)]
+        await trio.sleep(1)
+        trio.lowlevel.add_instrument(Steps())
+        host.notify_changed({"a": "new"})
+        for link in links:
+            await read_until(link, b'"new"')
+        assert len(woken - {trio.lowlevel.current_task()}) == 1
+
+
+async def test_a_stream_rung_at_its_heartbeat_still_writes_for_the_others(host, url):
+    async with open_raw(url, STREAM):
+        await trio.sleep(1)
+        async with open_raw(url, STREAM) as second:
+            for heartbeat in range(10, 300, 10):  # Trio runs either task first.
+                await trio.sleep_until(heartbeat)
+                host.notify_changed({"a": f"at {heartbeat}"})
+                await read_until(second, b'"at %d"' % heartbeat)
+                assert trio.current_time() == heartbeat
 
 
 async def test_a_round_changes_a_stream_and_is_answered_on_it(host, url):

@@ -96,7 +96,7 @@ class Hub:
                 listener._marks.setdefault(topic, mark)
                 if listener._rung_at is None:
                     listener._rung_at = now  # Listener._ring, inlined for the widest loop there is.
-                    listener._bell.send_nowait(None)
+                    listener._bell(None)
 
         if self.waiting:
             self.wake_waiting()

@@ -1,6 +1,6 @@
 """The listener: a doorbell, and the marks of what it is due."""
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from threading import get_ident
 from typing import Self, final
 from weakref import WeakValueDictionary
@@ -13,6 +13,10 @@ from .catch_up import CatchUp, full_state, prefixes_among
 from .hub import Hub
 from .snapshots import is_ahead
 from .topics import Mark, Name, Topic, keys_of, names_of
+
+#: Stands in for the channel of each diverted listener, which saves a server 1.5 kB a stream.
+_NO_DOOR = trio.open_memory_channel[None](0)[1]
+_NO_DOOR.close()
 
 
 @final
@@ -45,7 +49,8 @@ class Listener(trio.abc.ReceiveChannel[Batch]):
         #: Whether it stands for a server's caller. Such a caller gets a reset whole, since it
         #: needs the new ids of unchanged values too, and tracks its own writes by itself.
         self._remote = remote
-        self._bell, self._door = trio.open_memory_channel[None](1)
+        bell, self._door = trio.open_memory_channel[None](1)
+        self._bell: Callable[[None], None] = bell.send_nowait
         #: None unless the bell has rung and no receive has answered it yet.
         self._rung_at: float | None = None
         self._ended: Exception | None = None
@@ -182,7 +187,9 @@ class Listener(trio.abc.ReceiveChannel[Batch]):
             self._discard(list(self._topics))
             del self._hub.listeners[self]
             self._hub.waiting.pop(self, None)
+            self._ring()
             self._door.close()
+            del self._bell  # A diverted one may hold this listener.
 
     def _check(self) -> None:
         self._hub.guard.check_thread()
@@ -198,7 +205,12 @@ class Listener(trio.abc.ReceiveChannel[Batch]):
     def _ring(self) -> None:
         if self._rung_at is None:
             self._rung_at = self._hub.now()
-            self._bell.send_nowait(None)
+            self._bell(None)
+
+    def _divert(self, bell: Callable[[None], None]) -> None:
+        """Ring this from now on, also at the end. Its owner then takes batches by ``_answer``."""
+        if self._ended is None:
+            self._bell, self._door = bell, _NO_DOOR
 
     def _cursor(self) -> str | None:
         """The source's newest id, if the listener has nothing pending and so is current at it."""

@@ -9,7 +9,7 @@ import trio
 
 from .._core.arguments import check_keys
 from .._core.batch import Batch
-from .._core.errors import LongPollError, SourceUnavailableError
+from .._core.errors import SourceUnavailableError
 from .._core.listener import Listener
 from .._core.nursery import open_hidden_nursery
 from .._core.source import Source
@@ -17,18 +17,17 @@ from .._core.topics import Name, names_of
 from .._http.heads import Headers
 from .._http.links import Bytes
 from .._http.refusal import Refusal
-from .._wire import events
 from .._wire.limits import Limits, check_key_limits, past_limit
 from .._wire.messages import (
     EVENT_STREAM,
     HEARTBEAT_HEADER,
     JSON,
-    SILENT_HEARTBEATS,
     FeedChange,
     ListenRequest,
 )
 from .call import Call, Exchange
-from .feed import Feed, frame_of
+from .feed import Feed
+from .stream import Stream
 
 #: How long a source that is behind a caller, or not yet synced, gets to catch up.
 CATCH_UP_SECONDS = 1.0
@@ -50,6 +49,7 @@ class Listening:
             *stream_headers,
         )
         self._feeds: dict[object, Feed] = {}
+        self._rung: list[Stream] = []
         self._closed = False
 
     def close(self) -> None:
@@ -152,42 +152,17 @@ class Listening:
         await call.respond(200, JSON, *parts, b"\n", headers=self._poll_headers)
 
     async def _stream(self, call: Call, feed: Feed) -> None:
-        exchange, listener = call.exchange, feed.listener
-        # A batch is held until it is sent: others that are due the same find it and its frame.
-        batch: Batch | None = await _first_batch(listener)
-        assert batch is not None
+        exchange = call.exchange
+        # It is held until it is sent: others that are due the same find it and its frame.
+        batch = await _first_batch(feed.listener)
         exchange.start(200, (*call.response_headers, *self._stream_headers), until_close=True)
         exchange.write(b"retry: %d\n" % random.randint(500, 3000), *feed.as_event(batch))
         if exchange.method == "HEAD":
             await exchange.finish()
             return
         await exchange.flush()
-
-        async with open_hidden_nursery() as nursery:
-            silence = SILENT_HEARTBEATS * self._heartbeat
-            nursery.start_soon(
-                _watch_stream, exchange, silence, nursery.cancel_scope, name="stream"
-            )
-            try:
-                next_heartbeat = trio.current_time() + self._heartbeat
-                while True:
-                    # One timer for each heartbeat rather than one for each batch.
-                    with trio.move_on_at(next_heartbeat) as beat:
-                        while True:
-                            batch = None
-                            batch = await listener.receive()
-                            if not feed.plain or batch.reset:
-                                exchange.write(*feed.as_event(batch))
-                                break
-                            if not exchange.send_nowait(frame_of(batch)):
-                                break
-                    if beat.cancelled_caught:
-                        exchange.write(events.heartbeat(listener._cursor()))
-                        next_heartbeat = trio.current_time() + self._heartbeat
-                    await exchange.flush()
-            except (LongPollError, trio.ClosedResourceError):
-                exchange.write(events.SHUTDOWN)
-            await exchange.finish()
+        del batch
+        await Stream(exchange, feed, self._rung).run(self._heartbeat)
 
     def _check_names(self, cursors: Mapping[Name, str | None]) -> None:
         check_keys([name.text for name in cursors if not name.is_prefix])
@@ -233,16 +208,6 @@ async def _watch_poll(exchange: Exchange, listener: Listener, watching: trio.Can
     listener._add({}, insist=True)
     await trio.sleep(CATCH_UP_SECONDS)
     listener._end(_behind(listener))
-
-
-async def _watch_stream(exchange: Exchange, silence: float, stream: trio.CancelScope) -> None:
-    """End a stream when its caller goes, or has pinged and then stays silent."""
-
-    def on_ping() -> None:
-        stream.deadline = trio.current_time() + silence
-
-    await exchange.wait_gone(on_ping)
-    stream.cancel()
 
 
 def _behind(listener: Listener) -> SourceUnavailableError:

@@ -3,6 +3,7 @@
 import random
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager
 from functools import partial
+from statistics import fmean
 
 import trio
 import trio.testing
@@ -73,21 +74,27 @@ async def closed_loops(opening, concurrencies, seconds):
 
 def calls(run):
     """Echo calls to two replica processes"""
-    callers, seconds = run.size((50, 1.5), (4, 0.03))
+    callers, turns, seconds = run.size((50, 4, 0.4), (4, 1, 0.03))
     work = {"concurrencies": [callers, 1], "seconds": seconds}
     rate, alone = f"{callers} at a time", "one at a time, p50"
-    rays = [RAY, RAY_TUNED] if "ray" in run.peers else []
+
+    def record(subject, *results):
+        run.record(rate, "a second", subject, fmean(many["rate"] for many, _ in results))
+        run.record(alone, "ms", subject, fmean(one["p50"] for _, one in results) * 1e3)
+
     with open_replicas([{"capacity": 100}] * 2) as records:
-        for subject in run.turns([OURS, DIRECT, *rays], 3):
-            if subject in rays:
-                tuning = {"RAY_SERVE_THROUGHPUT_OPTIMIZED": str(int(subject == RAY_TUNED))}
-                many, one = run_ray(run, "call", tuning, capacity=100, **work)
-            else:
-                addresses = [record["address"] for record in records]
-                opening = routed(records) if subject == OURS else direct(addresses)
-                many, one = trio.run(partial(closed_loops, opening, **work))
-            run.record(rate, "a second", subject, many["rate"])
-            run.record(alone, "ms", subject, one["p50"] * 1e3)
+        addresses = [each["address"] for each in records]
+        for _ in range(run.repeats(3)):
+            ours, bare = [], []
+            for _ in range(turns):  # Short turns, so that a machine's slow spells fall on both.
+                ours.append(trio.run(partial(closed_loops, routed(records), **work)))
+                bare.append(trio.run(partial(closed_loops, direct(addresses), **work)))
+            record(OURS, *ours)
+            record(DIRECT, *bare)
+            for ray in [RAY, RAY_TUNED] if "ray" in run.peers else []:
+                tuning = {"RAY_SERVE_THROUGHPUT_OPTIMIZED": str(int(ray == RAY_TUNED))}
+                whole = {**work, "seconds": turns * seconds}
+                record(ray, run_ray(run, "call", tuning, capacity=100, **whole))
     run.target(rate, OURS, DIRECT, at_least=0.75)
     for ray in (RAY, RAY_TUNED):
         run.target(rate, OURS, ray, at_least=10)

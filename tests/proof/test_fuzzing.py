@@ -6,7 +6,7 @@ from contextlib import suppress
 from hashlib import sha256
 
 import trio
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from trio.testing import MockClock
 
@@ -222,6 +222,7 @@ replies = shaped(
 statuses = mostly(st.just(200), st.sampled_from([202, 204, 301, 400, 404, 409, 413, 500, 503]))
 
 
+@example([(200, {"snapshot_id": "x-0"}), (413, {"snapshot_id": "x-0", "code": "conflict"})], "auto")
 @given(
     st.lists(st.tuples(statuses, replies), min_size=1, max_size=6),
     st.sampled_from(["auto", "stream", "poll"]),

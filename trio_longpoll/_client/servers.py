@@ -146,14 +146,14 @@ async def read_error(pool: Pool, response: Connection) -> Exception:
 
     if status in (401, 403):
         return AuthError(message)
+    if status == 413:
+        return LimitError(message if ours else f"{message}; a proxy limits the size of requests")
     if problem.code == "conflict":
         return ConflictError(problem.keys)
     if problem.code == "lease_lost":
         return LeaseLostError(problem.detail)
     if problem.code == "limit" and status == 503:
         return _FullError(message)
-    if status == 413:
-        return LimitError(message if ours else f"{message}; a proxy limits the size of requests")
     if status == 400 and ours:
         return ValueError(message)
     if status >= 500 and (problem.maybe_applied or not (ours and problem.code)):

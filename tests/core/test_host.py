@@ -258,3 +258,10 @@ async def test_a_key_handed_from_one_name_to_another_keeps_its_removal(
     call(listener.discard, old)
     host.notify_changed(remove=["a/1"])
     assert listener.receive_nowait().removed == {"a/1"}
+
+
+@pytest.mark.parametrize(("keys", "prefixes"), [(["p/a"], []), ([], ["p/"])])
+async def test_a_resumed_listener_hears_no_removal_of_a_key_that_never_was(host, keys, prefixes):
+    with host.listen("p/a", prefixes=["p/"], since=host.notify_changed({"b": 1})) as listener:
+        listener.discard(*keys, prefixes=prefixes)
+        assert not (await listener.receive()).removed

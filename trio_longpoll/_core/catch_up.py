@@ -6,7 +6,7 @@ import attrs
 
 from .changes import ChangeSet
 from .snapshots import parse_id
-from .topics import Mark, Name
+from .topics import Mark, Name, NameIndex, Topic
 
 
 @attrs.define
@@ -27,7 +27,7 @@ class CatchUp:
     #: The source itself was reset.
     reset: bool = False
     #: Keys that the caller may hold by a name that it has discarded. If a name that it has just
-    #: begun to watch takes one over, its cursor would not tell of that key's removal.
+    #: added takes one over, that name has no cursor to tell of the key's removal.
     held: set[str] = attrs.Factory(set)
 
     def discard(self, name: Name, mark: Mark | None, changes: ChangeSet) -> None:
@@ -40,6 +40,15 @@ class CatchUp:
         self.held.update(changes.keys_under(name.text), mark.keys(changes) if mark else ())
         added_keys = (each.text for each in self.cursors if not each.is_prefix)
         self.held.update(key for key in added_keys if key.startswith(name.text))
+
+    def lost_in_handover(self, changes: ChangeSet, topics: NameIndex[Topic]) -> list[str]:
+        """The held keys that are gone, and that a name with no cursor has taken over."""
+
+        def taken_over(key: str) -> bool:
+            names = (Name(key, False), *(topic.name for topic in topics.prefixes_of(key)))
+            return any(self.cursors.get(name, "") is None for name in names)
+
+        return [key for key in self.held if changes.get(key) is None and taken_over(key)]
 
     def snapshot_ids(self) -> set[str]:
         return {cursor for cursor in (*self.cursors.values(), self.after) if cursor is not None}

@@ -170,10 +170,6 @@ class Listener(trio.abc.ReceiveChannel[Batch]):
                     self._catch_up.discard(name, mark, self._hub.changes)
                     self._ring()  # It may have been waiting for this name alone.
 
-    def _watches(self, key: str) -> bool:
-        prefixes = self._hub.topics.prefixes_of(key)
-        return Name(key, False) in self._topics or any(self in each.listeners for each in prefixes)
-
     def _note_reset(self) -> None:
         if self._started:
             self._catch_up = self._catch_up or CatchUp()
@@ -260,7 +256,7 @@ class Listener(trio.abc.ReceiveChannel[Batch]):
             for topic, mark in self._marks.items():
                 if topic.name not in catch_up.cursors:
                     keys += mark.keys(changes)
-        keys += [key for key in catch_up.held if changes.get(key) is None and self._watches(key)]
+        keys += catch_up.lost_in_handover(changes, hub.topics)
         self._marks.clear()
         self._catch_up = None
         self._started = True

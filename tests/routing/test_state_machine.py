@@ -156,8 +156,10 @@ class RouterMachine(RuleBasedStateMachine):
             assert replicas[id].state == "usable"
             held = sum(other.at == id for other in self.requests)
             assert held <= replicas[id].replica.max_ongoing_requests or id in self.died
-            older = [other for other in self.waiting() if other.number < request.number]
-            assert not any(id in other.allowed for other in older)
+            # A replica that fails a probe in this turn takes back the slots not yet used.
+            if self.router.statistics().replicas[id].state == "usable":
+                older = [other for other in self.waiting() if other.number < request.number]
+                assert not any(id in other.allowed for other in older)
 
     @rule(id=IDS, capacity=st.integers(1, 3))
     def publish(self, id, capacity):

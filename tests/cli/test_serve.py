@@ -139,3 +139,9 @@ async def test_bad_flags_are_one_line_and_exit_2(cli, flags, cause):
     code, out, err = await cli("serve", "--port", "0", *flags)
     assert (code, out, err.count("\n")) == (2, "", 1)
     assert cause in err
+
+
+@pytest.mark.parametrize("flag", ["--url", "--timeout", "--tls-ca"])
+async def test_a_flag_of_the_other_commands_is_refused_before_serve_too(cli, flag):
+    code, _, err = await cli(flag, "5", "serve", "--port", "0")
+    assert (code, f"serve takes no {flag}" in err) == (2, True)

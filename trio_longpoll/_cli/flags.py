@@ -28,7 +28,7 @@ LIMITS = {
 #: The flags that may stand before the command as well as after it, with their defaults.
 SHARED = {
     **dict.fromkeys(["url", "token", "tls_ca", "tls_cert", "tls_key", "log_level"]),
-    "timeout": 5.0,
+    "timeout": None,
     "json": False,
 }
 

@@ -65,8 +65,9 @@ async def serve(options: Namespace) -> None:
 
 
 def _check_flags(options: Namespace, tokenless: bool) -> None:
-    if options.url or options.tls_ca:
-        raise ValueError("serve takes no --url or --tls-ca; see --bind, --port and --relay")
+    for name in ("url", "timeout", "tls_ca"):
+        if getattr(options, name) is not None:
+            raise ValueError(f"serve takes no {flag(name)}; see --bind, --port and --relay")
     if options.data == "":
         raise ValueError("--data needs the name of a file")
     for name, others in NEEDS.items():

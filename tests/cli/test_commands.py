@@ -109,7 +109,7 @@ async def test_no_key_or_value_sends_control_characters(cli, host, flags):
         (["put", "k", "hello"], "a string needs quotes"),
         (["put", "k", "NaN"], "it holds nan"),
         (["put", "k", '"\\ud800"'], "value of 'k'"),
-        (["put", "k", "[" * 5000], "nests too deep"),
+        (["put", "k", "[" * 500_000], "nests too deep"),
         (["put", "", "1"], "must not be empty"),
         (["put", "\udcff", "1"], "not valid Unicode"),
         (["put", "k"], "required: JSON"),

@@ -163,7 +163,7 @@ class File:
     def _connect(self, path: Path, timeout: float) -> sqlite3.Connection:
         connection = sqlite3.connect(
             path,
-            timeout,
+            timeout=timeout,
             isolation_level=None,
             check_same_thread=False,
             cached_statements=2 * ROWS_A_STATEMENT,

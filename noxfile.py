@@ -64,7 +64,7 @@ def tests(session: nox.Session) -> None:
     session.run("coverage", "report", "--fail-under=95")
 
 
-@nox.session(python=["3.12", "3.13"])
+@nox.session(python=["3.12", "3.13", "3.14", "3.15"])
 def pythons(session: nox.Session) -> None:
     """Run the tests on the other versions of Python, which must be on the PATH."""
     session.install(*WITH_EXTRAS, *group("tests"))

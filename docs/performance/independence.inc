@@ -1,11 +1,11 @@
 |                    | by keys watched (µs) | by keys held (µs)   |
 | ------------------ | -------------------- | ------------------- |
-| listener of 1 key  | 33.8 (32.6 to 35.3)  |                     |
-| listener of 10,000 | 36.9 (33.5 to 44.8)  |                     |
-| host of 10 keys    |                      | 39.5 (31.9 to 53.2) |
-| host of 100,000    |                      | 36.1 (33.9 to 63.6) |
+| listener of 1 key  | 54.2 (47.4 to 65.9)  |                     |
+| listener of 10,000 | 55 (52.5 to 62.6)    |                     |
+| host of 10 keys    |                      | 54.1 (51.1 to 55.7) |
+| host of 100,000    |                      | 54 (52.1 to 55.8)   |
 
 | Measure         | Of                                     | Result | Target       |     |
 | --------------- | -------------------------------------- | ------ | ------------ | --- |
-| by keys watched | listener of 10,000 / listener of 1 key | 1.09×  | at most 1.5× | met |
-| by keys held    | host of 100,000 / host of 10 keys      | 0.915× | at most 1.5× | met |
+| by keys watched | listener of 10,000 / listener of 1 key | 1.01×  | at most 1.5× | met |
+| by keys held    | host of 100,000 / host of 10 keys      | 0.999× | at most 1.5× | met |

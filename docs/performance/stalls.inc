@@ -1,5 +1,5 @@
 |                               | others wait (ms)       | the request takes (ms) |
 | ----------------------------- | ---------------------- | ---------------------- |
-| publish of 250,000 keys       | 1,820 (1,142 to 2,039) | 2,206 (1,943 to 2,226) |
-| first sync of them            | 711 (645 to 932)       | 856 (826 to 1,080)     |
-| publish of the longest arrays | 1,274 (1,125 to 1,788) | 1,482 (1,321 to 1,991) |
+| publish of 250,000 keys       | 1,950 (1,331 to 2,284) | 2,395 (2,104 to 2,524) |
+| first sync of them            | 719 (589 to 753)       | 832 (670 to 934)       |
+| publish of the longest arrays | 1,362 (1,302 to 1,881) | 1,531 (1,435 to 2,047) |

@@ -1,9 +1,9 @@
 |                   | p50 (ms)            | p99 (ms)            |
 | ----------------- | ------------------- | ------------------- |
-| ours              | 23.1 (23.1 to 23.1) | 253 (246 to 262)    |
-| ours, PeakEWMA    | 23.4 (23.2 to 23.4) | 38.1 (37.9 to 39.3) |
-| HAProxy leastconn | 23.7 (23.3 to 23.8) | 312 (291 to 316)    |
+| ours              | 23.7 (23.5 to 23.8) | 256 (247 to 261)    |
+| ours, PeakEWMA    | 24 (23.5 to 24.5)   | 39.5 (38.9 to 40.6) |
+| HAProxy leastconn | 24.2 (24.1 to 24.3) | 305 (291 to 324)    |
 
 | Measure | Of                       | Result | Target     |     |
 | ------- | ------------------------ | ------ | ---------- | --- |
-| p99     | ours / HAProxy leastconn | 0.812× | at most 1× | met |
+| p99     | ours / HAProxy leastconn | 0.839× | at most 1× | met |

@@ -45,7 +45,7 @@ def connections(run):
     """Ten times the connections"""
     subjects = tenfold(run.size(10_000, 50), "connections")
     allow_open_files(max(subjects.values()))
-    for subject in run.turns(subjects, 3):
+    for subject in run.turns(subjects, 9):
         count = subjects[subject]
         times, connecting, empty, full = time_lean_client(run, STREAM, count, run.size(7, 2), 0.02)
         run.record("connecting all", "ms", subject, connecting * 1e3)
@@ -70,7 +70,7 @@ async def time_first_sync(port, count):
 def keys(run):
     """Ten times the keys"""
     subjects = tenfold(run.size(100_000, 2000), "keys")
-    for subject in run.turns(subjects, 3):
+    for subject in run.turns(subjects, 9):
         count = subjects[subject]
         requests = [publish_request(updates) for updates in in_thousands(count)]
         with open_worker("server") as server, Caller(server.ready["port"]) as caller:

@@ -58,7 +58,7 @@ def startup(run):
     with open_scratch() as folder:
         for count in subjects.values():
             trio.run(fill, folder / f"{count}.db", count)
-        for subject in run.turns(subjects, 5):
+        for subject in run.turns(subjects, 9):
             count = subjects[subject]
             with open_worker("server", path=str(folder / f"{count}.db")) as server:
                 if (found := server.ask()["keys"]) != count:

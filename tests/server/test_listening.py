@@ -11,6 +11,7 @@ from tests.support.batches import values
 from tests.support.memory import allocations
 from tests.support.serving import Restartable, ask, open_raw, open_served, read_until
 from trio_longpoll import AuthError, SourceUnavailableError, open_client, open_host, open_server
+from trio_longpoll._core.snapshots import format_id, parse_id
 
 FEED = "0123456789abcdef"
 STREAM = b"GET /v1/listen?prefix= HTTP/1.1\r\nHost: localhost\r\nAccept: text/event-stream\r\n\r\n"
@@ -147,9 +148,9 @@ async def test_a_round_changes_a_stream_and_is_answered_on_it(host, url):
 @pytest.mark.parametrize(("catches_up", "statuses"), [(True, [200, 200]), (False, [503, 404])])
 async def test_a_poll_whose_time_is_up_waits_briefly_for_its_round(host, url, catches_up, statuses):
     held = host.notify_changed({"a": 1})
-    life, _, count = held.rpartition("-")
+    life, position = parse_id(held)
     poll = {"feed": FEED, "keys": {"a": held}, "wait": 8}
-    change = {"round": 1, "add": {"keys": {"b": f"{life}-{int(count) + 1}"}}}
+    change = {"round": 1, "add": {"keys": {"b": format_id(life, position + 1)}}}
     answers = {}
 
     async def send(method, *request):

@@ -27,8 +27,7 @@ LIMITS = {
 
 #: The flags that may stand before the command as well as after it, with their defaults.
 SHARED = {
-    **dict.fromkeys(["url", "token", "tls_ca", "tls_cert", "tls_key", "log_level"]),
-    "timeout": None,
+    **dict.fromkeys(["url", "token", "timeout", "tls_ca", "tls_cert", "tls_key", "log_level"]),
     "json": False,
 }
 

@@ -8,7 +8,7 @@ from tests.support.programs import ROOT
 
 from .simulation import describe, simulate
 
-SEEDS = 10_000 if os.environ.get("TRIO_LONGPOLL_SOAK") else 150
+SEEDS = 10_000 if os.environ.get("TRIO_LONGPOLL_SOAK") else 250
 SEEDS_A_TEST = 50
 
 

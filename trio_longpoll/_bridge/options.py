@@ -17,6 +17,7 @@ from .._routing.protection import Ejection, Hedge, RetryBudget
 class ClientOptions(TypedDict, total=False):
     token: str | None
     ssl_context: ssl.SSLContext | None
+    allow_plaintext: bool
     mode: Literal["auto", "stream", "poll"]
     cache: str | os.PathLike[str] | None
     timeout: float

@@ -34,6 +34,11 @@ def add_connection(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="give up a server that is silent for this long (default: 5)",
     )
+    add(
+        "--allow-plaintext",
+        action="store_true",
+        help="send tokens and keys to other machines without TLS",
+    )
     add("--tls-ca", metavar="FILE", help="trust this authority instead of the system's")
     add("--tls-cert", metavar="FILE", help="a client certificate")
     add("--tls-key", metavar="FILE", help="its key, unless the certificate's file has it")

@@ -25,6 +25,7 @@ def connect(options: Namespace) -> AbstractAsyncContextManager[Client]:
         *split_urls(options.url or [variable("URL") or DEFAULT_URL]),
         token=options.token or variable("TOKEN") or variable("READ_TOKEN") or None,
         ssl_context=client_context(options.tls_ca, options.tls_cert, options.tls_key, "--tls"),
+        allow_plaintext=options.allow_plaintext,
         timeout=5.0 if options.timeout is None else options.timeout,
     )
 

@@ -4,6 +4,7 @@ import argparse
 import importlib.metadata
 from typing import Any, NoReturn
 
+from .._http.credentials import hide_password
 from . import gateway, loading, reading, registering, serving, status, steering, writing
 from .command import PROGRAM, add_connection, add_output
 
@@ -22,6 +23,7 @@ COMMANDS = [
 #: The flags that may stand before the command as well as after it, with their defaults.
 SHARED = {
     **dict.fromkeys(["url", "token", "timeout", "tls_ca", "tls_cert", "tls_key", "log_level"]),
+    "allow_plaintext": False,
     "json": False,
 }
 
@@ -32,6 +34,8 @@ class Parser(argparse.ArgumentParser):
         super().__init__(allow_abbrev=False, **options)
 
     def error(self, message: str) -> NoReturn:
+        # argparse quotes the arguments that it cannot place, and one may be an address.
+        message = " ".join(map(hide_password, message.split(" ")))
         raise ValueError(f"{message} (see {self.prog} --help)")
 
 

@@ -45,6 +45,7 @@ async def open_client(
     *urls: str,
     token: str | None = None,
     ssl_context: ssl.SSLContext | None = None,
+    allow_plaintext: bool = False,
     mode: Literal["auto", "stream", "poll"] = "auto",
     cache: str | os.PathLike[str] | None = None,
     timeout: float = 5.0,  # noqa: ASYNC109
@@ -61,6 +62,8 @@ async def open_client(
         urls: Servers of the same state, in order of preference. A URL may have a path.
         token: The server's ``token`` or ``read_token``.
         ssl_context: For ``https`` URLs. The default trusts the system's authorities.
+        allow_plaintext: Send the token to ``http://`` URLs of other machines, where anyone on the
+            network can read it. Without this, such a URL raises :exc:`ValueError`.
         mode: ``"stream"``, ``"poll"``, or ``"auto"``, which streams, and polls for as long as a
             proxy holds streams back.
         cache: A file that keeps the last state, so that listeners have it while no server answers.
@@ -71,7 +74,7 @@ async def open_client(
         raise ValueError(f"mode must be 'auto', 'stream' or 'poll', not {mode!r}")
     if not isinstance(max_batch_bytes, int) or max_batch_bytes < 1:
         raise ValueError(f"max_batch_bytes must be a whole number above 0, not {max_batch_bytes!r}")
-    servers = Servers(urls, token, ssl_context, check_seconds(timeout, "timeout"))
+    servers = Servers(urls, token, ssl_context, check_seconds(timeout, "timeout"), allow_plaintext)
     linger = LINGER_SECONDS if cache is None else LINGER_SECONDS_WITH_CACHE
     backend = ClientBackend(servers, mode, max_batch_bytes, linger)
     follower = backend.follower

@@ -10,6 +10,7 @@ import trio
 
 from .._core.errors import LimitError, SourceUnavailableError
 from .._core.tasks.nursery import open_hidden_nursery
+from .._http.credentials import refuse_plaintext
 from .._http.endpoint import Endpoint
 from .._http.failover import Failover, Turn
 from .._http.heads import Headers
@@ -125,6 +126,7 @@ class Servers:
         token: str | None,
         ssl_context: ssl.SSLContext | None,
         timeout: float,
+        allow_plaintext: bool,
     ) -> None:
         if not urls:
             raise ValueError("open_client needs a URL, such as 'http://127.0.0.1:7411'")
@@ -135,6 +137,10 @@ class Servers:
             raise ValueError("an ssl_context is given, but no URL starts with https://")
         headers = [(b"content-type", JSON), (b"user-agent", b"trio-longpoll")]
         if (secret := encode_token(token, "token")) is not None:
+            for each in endpoints:
+                refuse_plaintext(
+                    "the token", each.host, tls=each.tls, allow_plaintext=allow_plaintext
+                )
             headers.append((b"authorization", b"Bearer " + secret))
         pools = [Pool(each, ssl_context, connect_timeout=timeout * 0.4) for each in endpoints]
         self.all = [RemoteServer(pool, headers) for pool in pools]

@@ -6,6 +6,8 @@ from urllib.parse import quote, urlsplit
 
 import attrs
 
+from .credentials import hide_password
+
 
 @attrs.frozen
 class Endpoint:
@@ -20,22 +22,26 @@ class Endpoint:
     @classmethod
     def parse(cls, url: str) -> Self:
         if not isinstance(url, str):
-            raise TypeError(f"a URL must be a string, not {type(url).__name__}: {url!r}")
+            shown = hide_password(repr(url))
+            raise TypeError(f"a URL must be a string, not {type(url).__name__}: {shown}")
+        shown = hide_password(url)
         if "@" in url.partition("://")[2].partition("/")[0]:
-            raise ValueError("a URL must not hold credentials; pass them as arguments")
+            raise ValueError(f"URL {shown!r} must not hold credentials; pass them as arguments")
         if not url.lower().startswith(("http://", "https://")):
-            hint = "" if "://" in url else f", as in 'http://{url}'"
-            raise ValueError(f"URL {url!r} needs the scheme http:// or https://{hint}")
+            hint = "" if "://" in url else f", as in 'http://{shown}'"
+            raise ValueError(f"URL {shown!r} needs the scheme http:// or https://{hint}")
         try:
             parts = urlsplit(url)
             port = parts.port
             host = _as_ascii(parts.hostname or "")
         except ValueError as error:
-            raise ValueError(f"URL {url!r} is malformed: {error}") from None
+            # The parser's error quotes what it took for a port, which may be part of a password.
+            why = error if shown == url else "it must not hold credentials"
+            raise ValueError(f"URL {shown!r} is malformed: {why}") from None
         if not host or not host.isprintable() or " " in host:
-            raise ValueError(f"URL {url!r} names no valid host")
+            raise ValueError(f"URL {shown!r} names no valid host")
         if parts.query or parts.fragment:
-            raise ValueError(f"URL {url!r} must not have a query or a fragment")
+            raise ValueError(f"URL {shown!r} must not have a query or a fragment")
         tls = parts.scheme == "https"
         if port is None:
             port = 443 if tls else 80

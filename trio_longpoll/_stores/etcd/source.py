@@ -16,6 +16,7 @@ from ..._core.source import Source
 from ..._core.state.batch import Batch
 from ..._core.state.snapshots import format_id, parse_id
 from ..._core.tasks.slices import in_slices
+from ..._http.credentials import refuse_plaintext
 from ..._http.endpoint import Endpoint
 from ..._wire.values import encode_sliced
 from .cluster import Cluster
@@ -213,6 +214,7 @@ async def open_etcd(
     username: str | None = None,
     password: str | None = None,
     ssl_context: ssl.SSLContext | None = None,
+    allow_plaintext: bool = False,
     timeout: float = 10.0,  # noqa: ASYNC109
 ) -> AsyncIterator[Source]:
     """Open a :class:`Source` that keeps its state in etcd, for an ``async with`` block.
@@ -226,6 +228,8 @@ async def open_etcd(
         namespace: What etcd's keys start with. The rest of each is the key here.
         username, password: An etcd user, if the cluster has authentication on.
         ssl_context: For ``https`` URLs: the authority to trust, and any client certificate.
+        allow_plaintext: Send the password to ``http://`` URLs of other machines, where anyone on
+            the network can read it. Without this, such a URL raises :exc:`ValueError`.
         timeout: Seconds for which a call tries to find a member that can answer it.
 
     Raises:
@@ -244,6 +248,10 @@ async def open_etcd(
     if username is not None or password is not None:
         if not (isinstance(username, str) and isinstance(password, str)):
             raise TypeError("username and password go together, and both must be strings")
+        for each in endpoints:
+            refuse_plaintext(
+                "etcd's password", each.host, tls=each.tls, allow_plaintext=allow_plaintext
+            )
         credentials = username, password
     members = [EtcdMember(endpoint, ssl_context) for endpoint in endpoints]
 

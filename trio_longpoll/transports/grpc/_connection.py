@@ -1,6 +1,6 @@
 """Calls to one replica, and what their statuses mean."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import Any
 
@@ -8,6 +8,7 @@ import grpc
 import trio
 
 from ..._core.tasks.guard import Guard
+from ..._http.credentials import is_secret_name
 from ..._routing.errors import ReplicaUnavailableError
 from ..._routing.replica import Replica
 from ..._routing.transport import Reply
@@ -40,12 +41,18 @@ class GRPCConnection:
     """Owns the token that the replica's reports must repeat, and turns statuses into outcomes."""
 
     def __init__(
-        self, replica: Replica, channels: Channels, health: HealthChecks | None, methods: Methods
+        self,
+        replica: Replica,
+        channels: Channels,
+        health: HealthChecks | None,
+        methods: Methods,
+        check_secret: Callable[[str], None],
     ) -> None:
         self._name = f"replica {replica.id!r} at {replica.address}"
         self._channels = channels
         self._health = health
         self._methods = methods
+        self._check_secret = check_secret
         self._token = new_token()
         self._metadata = ((TOKEN, self._token),)
         self._guard = Guard("gRPC connection")
@@ -57,7 +64,7 @@ class GRPCConnection:
         self._guard.closed = True
 
     async def call(self, request: Request, /) -> Reply[Any]:
-        encoded, metadata = encode(request), self._metadata + request.metadata
+        encoded, metadata = encode(request), self._metadata_of(request)
         await self._check_serving()
         with self._channels.use() as channel:
             if self._methods.needs_trial(request):
@@ -92,7 +99,7 @@ class GRPCConnection:
     async def stream(
         self, request: Request, /
     ) -> AsyncIterator[Reply[trio.abc.ReceiveChannel[Any]]]:
-        encoded, metadata = encode(request), self._metadata + request.metadata
+        encoded, metadata = encode(request), self._metadata_of(request)
         await self._check_serving()
         seconds = None if deadline_is_for_opening.get() else _time_left()
         with (
@@ -140,6 +147,12 @@ class GRPCConnection:
             raise self._not_unary(request, "no message")
         self._methods.learn(request, 1)
         return self._reply(decode(request, first), queue_length)
+
+    def _metadata_of(self, request: Request) -> Metadata:
+        for name, _ in request.metadata:
+            if is_secret_name(name):
+                self._check_secret(f"the metadata {name!r}")
+        return self._metadata + request.metadata
 
     def _reply(self, value: Any, queue_length: int | None) -> Reply[Any]:
         contended, self._contended = self._contended, False

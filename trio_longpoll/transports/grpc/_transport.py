@@ -10,6 +10,7 @@ import grpc
 import trio
 
 from ..._core.arguments import check_seconds
+from ..._http.credentials import hide_password, refuse_plaintext
 from ..._routing.replica import Replica, check_count
 from ..._routing.transport import StreamingConnection
 from .._background import Background
@@ -43,6 +44,8 @@ class GRPCTransport:
 
     Args:
         credentials: For TLS, as from :func:`grpc.ssl_channel_credentials`.
+        allow_plaintext: Send credentials, such as ``authorization`` metadata, to other machines
+            without TLS. Without this, such a call raises :exc:`ValueError`, and nothing is sent.
         connect_timeout: Seconds after which a replica that takes no connection is unavailable.
         max_response_bytes: Past it, a message ends its call with ``RESOURCE_EXHAUSTED``.
         options: grpcio's channel options. They override this transport's, which ignore proxy
@@ -54,6 +57,7 @@ class GRPCTransport:
         self,
         *,
         credentials: grpc.ChannelCredentials | None = None,
+        allow_plaintext: bool = False,
         connect_timeout: float = 5,
         max_response_bytes: int = MAX_MESSAGE_BYTES,
         options: Options = (),
@@ -67,6 +71,7 @@ class GRPCTransport:
         check_count(max_response_bytes, "max_response_bytes", 1)
         largest = 2**31 - 1  # Options are C ints.
         self._credentials = credentials
+        self._allow_plaintext = allow_plaintext
         self._connect_timeout = connect_timeout
         self._methods = Methods()
         self._options = {
@@ -95,6 +100,12 @@ class GRPCTransport:
             ValueError: The replica's address is not ``host:port``.
         """
         check_address(replica.address)
+        check_secret = partial(
+            refuse_plaintext,
+            host=replica.address.rpartition(":")[0].strip("[]"),
+            tls=self._credentials is not None,
+            allow_plaintext=self._allow_plaintext,
+        )
         await trio.lowlevel.checkpoint()
         channels = Channels(partial(self._open_channel, replica.address), self._connect_timeout)
         try:
@@ -102,7 +113,8 @@ class GRPCTransport:
                 background.start_soon(channels.watch, name=f"gRPC channels to {replica.id}")
                 inhibited = self._options.get("grpc.inhibit_health_checking")
                 health = None if inhibited else HealthChecks(channels, background)
-                with closing(GRPCConnection(replica, channels, health, self._methods)) as opened:
+                opened = GRPCConnection(replica, channels, health, self._methods, check_secret)
+                with closing(opened):
                     yield opened
         finally:
             with trio.CancelScope(shield=True):
@@ -120,5 +132,5 @@ def check_address(address: str) -> None:
     if not match or not 0 < int(match[1]) < 65536:
         raise ValueError(
             "a gRPC address must be host:port, such as '127.0.0.1:50051' or '[::1]:50051', "
-            f"not {address!r}"
+            f"not {hide_password(address)!r}"
         )

@@ -5,6 +5,7 @@ from typing import TypeAlias, final
 
 import attrs
 
+from ..._http.credentials import hide_password, is_secret_name
 from ..._http.heads import header_lines, request_line
 
 HeadersLike: TypeAlias = (
@@ -61,8 +62,9 @@ class Headers(Mapping[str, str]):
         return hash(frozenset(self.items()))
 
     def __repr__(self) -> str:
-        secret = ("authorization", "proxy-authorization", "cookie", "set-cookie")
-        return f"Headers({ {name: '...' if name in secret else self[name] for name in self} })"
+        return (
+            f"Headers({ {name: '...' if is_secret_name(name) else self[name] for name in self} })"
+        )
 
 
 def parsed_headers(raw: Iterable[tuple[bytes, bytes]]) -> Headers:
@@ -122,7 +124,7 @@ class Request:
         if not self.target.startswith("/"):
             raise ValueError(
                 f"a request's target must start with a slash, as in '/search?q=trio', and the "
-                f"router supplies the host: {self.target!r}"
+                f"router supplies the host: {hide_password(self.target)!r}"
             )
         request_line(self.method, self.target)
 

@@ -9,6 +9,7 @@ import trio
 
 from ..._core.arguments import check_seconds
 from ..._http.connection import Connection, ConnectionFailedError, ResponseTooLargeError
+from ..._http.credentials import is_secret_name, refuse_plaintext, secret_parameter
 from ..._http.endpoint import Endpoint
 from ..._http.heads import HOP_BY_HOP, end_to_end, find_header, header_lines
 from ..._http.pool import Pool
@@ -38,6 +39,9 @@ class HTTPTransport:
 
     Args:
         ssl_context: For ``https://`` addresses. The default trusts the system's authorities.
+        allow_plaintext: Send credentials, such as ``Authorization``, ``Cookie`` or ``X-API-Key``,
+            to ``http://`` addresses of other machines. Without this, such a call raises
+            :exc:`ValueError`, and nothing is sent.
         connect_timeout: Seconds after which a replica that takes no connection is unavailable.
         idle_timeout: Seconds after which an idle connection is closed. Keep it below the
             replicas' own, so that no request crosses a replica's close on the wire.
@@ -49,6 +53,7 @@ class HTTPTransport:
         self,
         *,
         ssl_context: ssl.SSLContext | None = None,
+        allow_plaintext: bool = False,
         connect_timeout: float = 5,
         idle_timeout: float = IDLE_SECONDS,
         max_response_bytes: int = 64 * 2**20,
@@ -56,6 +61,7 @@ class HTTPTransport:
         if not isinstance(ssl_context, ssl.SSLContext | None):
             raise TypeError(f"ssl_context must be an ssl.SSLContext, not {ssl_context!r}")
         self._ssl_context = ssl_context
+        self._allow_plaintext = allow_plaintext
         self._connect_timeout = check_seconds(connect_timeout, "connect_timeout")
         self._idle_timeout = check_seconds(idle_timeout, "idle_timeout")
         self._max_response_bytes = check_count(max_response_bytes, "max_response_bytes", 1)
@@ -78,17 +84,23 @@ class HTTPTransport:
         await trio.lowlevel.checkpoint()
         async with Background() as background:
             background.start_soon(pool.close_expired, name="close idle HTTP connections")
-            with closing(HTTPConnection(replica.id, pool, self._max_response_bytes)) as connection:
+            connection = HTTPConnection(
+                replica.id, pool, self._max_response_bytes, self._allow_plaintext
+            )
+            with closing(connection):
                 yield connection
 
 
 class HTTPConnection:
     """Owns a router's pool for one replica, and the token by which it knows its reports."""
 
-    def __init__(self, replica_id: str, pool: Pool, max_response_bytes: float) -> None:
+    def __init__(
+        self, replica_id: str, pool: Pool, max_response_bytes: float, allow_plaintext: bool = False
+    ) -> None:
         self._replica_id = replica_id
         self.pool = pool
         self._limit = max_response_bytes
+        self._allow_plaintext = allow_plaintext
         self._token = new_token()
         self.token_header = (TOKEN_HEADER, self._token.encode())
         self._token_line = header_lines([self.token_header])
@@ -170,13 +182,21 @@ class HTTPConnection:
     def _encode_head(self, request: Request) -> bytes:
         """A request has checked itself when it was made, so nothing is checked again here."""
         lines, has_host = self._token_line, False
+        if name := secret_parameter(request.target):
+            self._refuse_plaintext(f"the parameter {name!r}")
         if request.headers.raw:
             given = end_to_end(request.headers.raw, _OWN_HEADERS)
+            if name := next(filter(is_secret_name, (each.decode() for each, _ in given)), None):
+                self._refuse_plaintext(f"the header {name!r}")
             lines += b"".join([b"%b: %b\r\n" % header for header in given])
             has_host = find_header(given, b"host") is not None
         return self.pool.assemble_head(
             request.method, request.target, lines, has_host, len(request.body)
         )
+
+    def _refuse_plaintext(self, secret: str) -> None:
+        to = self.pool.endpoint
+        refuse_plaintext(secret, to.host, tls=to.tls, allow_plaintext=self._allow_plaintext)
 
     def take_report(self, answer: Connection) -> tuple[list[tuple[bytes, bytes]], int | None, bool]:
         """The headers without the report, and the queue length and contention that it gives.

@@ -1,5 +1,7 @@
 import os
 import signal
+import site
+import uuid
 from functools import partial
 
 import hypothesis
@@ -20,6 +22,27 @@ hypothesis.settings.load_profile("soak" if os.environ.get("TRIO_LONGPOLL_SOAK") 
 
 # A script's background jobs ignore SIGINT, and so would every process that a test sends Ctrl-C to.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def home(tmp_path_factory):
+    """Stands in for the user's home, in the tests and in every process that they start."""
+    folder = tmp_path_factory.mktemp("home")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONUSERBASE", site.getuserbase())  # For packages installed with --user.
+        patch.setenv("HOME", str(folder))
+        for kind in ("CACHE", "CONFIG", "DATA", "STATE"):
+            patch.setenv(f"XDG_{kind}_HOME", str(folder / kind.lower()))
+        yield folder
+
+
+@pytest.fixture(autouse=True)
+def state_home(home):
+    """Where ``serve`` keeps its state. Each test has its own, since free ports come round again."""
+    folder = home / "state" / uuid.uuid4().hex
+    with pytest.MonkeyPatch.context() as patch:  # Not the test's own, which it may undo.
+        patch.setenv("XDG_STATE_HOME", str(folder))
+        yield folder
 
 
 @pytest.fixture

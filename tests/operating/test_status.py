@@ -72,7 +72,6 @@ def test_a_replica_that_is_out_of_use_on_purpose_says_so():
     assert verdict(DOWN, settings=drained) == ("drained", f"{by_whom}; also unavailable: refused")
     assert verdict(DRAINING, weight=0) == ("drained", "its weight is 0")
     assert verdict({}, settings={"split": {"v2": 1}}, version="v1")[0] == "standby"
-    assert verdict({"calls": 5}, settings={"split": {"v2": 1}}, version="v1")[0] == "ok"
 
 
 @pytest.mark.parametrize(("calls", "state"), [(1, "slow"), (10, "ok")])
@@ -124,7 +123,7 @@ def test_the_real_split_stands_beside_the_wanted_one():
 
 def test_with_no_reports_it_says_how_to_get_them_and_claims_no_figures():
     [service] = status_of(fleet(a={}))
-    assert "report=True" in service.notes[0]
+    assert "`_routers/`" in service.notes[0]
     assert (service.calls, service.replicas[0].in_flight, service.split) == (None, None, [])
 
 

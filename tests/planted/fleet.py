@@ -68,7 +68,7 @@ FAULTS = [
         (
             "ignore a drain",
             "_routing/replicas/table.py",
-            "member.replica.id in self.drained",
+            "replica.id in self.drained",
             "False",
         ),
         (

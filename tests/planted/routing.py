@@ -170,13 +170,13 @@ FAULTS = [
     Fault(
         "forget a drain when the replica publishes",
         "_routing/replicas/table.py",
-        "member.drained = member.replica.id in self.drained",
-        "member.drained = member.usable and member.replica.id in self.drained",
+        "if replica.id in self.drained:",
+        "if replica.id in self.drained and replica.weight == 1:",
         of("live_settings"),
     ),
     Fault(
         "keep an override that was taken out",
-        "_routing/operating/live.py",
+        "_routing/discovery/membership.py",
         "attrs.evolve(self._arguments,",
         "attrs.evolve(self._table.settings,",
         of("live_settings"),

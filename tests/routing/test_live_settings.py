@@ -1,12 +1,32 @@
 from collections import Counter
 from contextlib import suppress
+from functools import partial
 
+import attrs
+import msgspec
 import pytest
 import trio
 from trio.testing import wait_all_tasks_blocked
 
-from trio_longpoll import BackPressureError, open_host, open_router
+from trio_longpoll import (
+    Access,
+    AuthError,
+    BackPressureError,
+    Ejection,
+    Hedge,
+    NoReplicaError,
+    ReplicaBusyError,
+    ReplicaUnavailableError,
+    RetryBudget,
+    open_client,
+    open_host,
+    open_router,
+    open_server,
+)
+from trio_longpoll._core.tasks.slices import run_at_once
+from trio_longpoll._routing.operating.status import status_steps
 from trio_longpoll._routing.replica import from_record
+from trio_longpoll._routing.settings import Settings
 
 from .fleet import Fleet, at_once, only, open_fleet, spread, state
 
@@ -63,15 +83,99 @@ async def test_turning_ejection_off_lets_ejected_replicas_back(autojump_clock):
         ({"attempt_timeout": "2s"}, "attempt_timeout"),
     ],
 )
-async def test_a_bad_value_is_logged_and_the_last_good_one_stays(
+async def test_a_bad_field_is_logged_and_its_last_good_value_stays(
     autojump_clock, caplog, value, reason
 ):
-    async with open_fleet("ab") as (router, fleet):
-        await set_live(fleet, {"drained": ["a"], "for later": 1})
-        await set_live(fleet, value)
+    good = {"drained": ["a"], "split": {"v1": 1}, "for later": 1}
+    async with open_fleet() as (router, fleet):
+        fleet.add("a", "b", version="v1")
+        fleet.add("c", version="v2")
+        await set_live(fleet, good)
+        await set_live(fleet, {**good, **value} if value else value)
         assert await spread(router, 20) == {"b": 20}
     assert "unknown fields in '_services/s': ['for later']" in caplog.text
-    assert "malformed '_services/s'" in caplog.text and reason in caplog.text
+    assert "a setting in '_services/s'" in caplog.text and reason in caplog.text
+
+
+async def test_a_new_router_applies_the_good_fields_beside_a_bad_one(autojump_clock):
+    async with open_host() as host:
+        fleet = Fleet(host)
+        fleet.add("a", "b", version="v1")
+        fleet.add("c", version="v2")
+        await set_live(fleet, {"attempt_timeout": "2s", "drained": ["a"], "split": {"v1": 1}})
+        async with open_router(host, "s", fleet) as router:
+            assert await spread(router, 20) == {"b": 20}
+
+
+@pytest.mark.parametrize("number", [10**400, 1e308, 1e15, 2**63, 5e-324, -1, True], ids=range(7))
+async def test_no_published_number_ends_a_router_or_the_status(autojump_clock, number):
+    values = [{name: number} for name in attrs.fields_dict(Settings) if number >= 1]
+    for name, kind in ("ejection", Ejection), ("hedge", Hedge), ("retry_budget", RetryBudget):
+        values += [{name: {field: number}} for field in attrs.fields_dict(kind)]
+    values += [{"split": {"v1": number, "v2": 1}}]
+    for value in values:
+        async with open_fleet() as (router, fleet):
+            fleet.add("a", "b", version="v1")
+            fleet.add("c", version="v2")
+            await set_live(fleet, value)
+            fleet.add("d", version="v1", max_ongoing_requests=number)
+            fleet.add("e", version="v1", weight=number)
+            fleet["a"].call_error = partial(ReplicaUnavailableError, "gone", False)
+            fleet["b"].failing = True
+            fleet["d"].call_error = partial(ReplicaBusyError, 1)
+            for _ in range(30):
+                with suppress(ReplicaUnavailableError, trio.TooSlowError):
+                    await router.call(None, idempotent=True)
+            assert await router.call(None, where=only("c"), key="k") == "c"
+            state = (await fleet.host.get(prefixes=[""])).changed
+            steps = status_steps({key: update.value for key, update in state.items()})
+            assert msgspec.json.encode(run_at_once(steps))
+
+
+async def test_a_reset_that_leaves_the_settings_as_they_were_keeps_them_in_force(network):
+    async with open_host() as first, open_host() as second:
+        for host in first, second:
+            (fleet := Fleet(host)).add("a", "b")
+            await set_live(fleet, {"drained": ["a"]})
+        fleet.add("c")
+        async with (
+            open_client("http://127.0.0.1:7411") as client,
+            open_router(client, "s", fleet) as router,
+        ):
+            async with open_server(first, port=7411):
+                assert await spread(router, 20) == {"b": 20}
+            async with open_server(second, port=7411):
+                await trio.sleep(10)
+                assert (await spread(router, 50)).keys() == {"b", "c"}
+
+
+async def test_a_router_that_may_not_read_the_settings_calls_no_one_and_names_the_grant(network):
+    access = Access({"narrow": {"token": "t", "read": ["replicas/s/"]}})
+    async with open_host() as host, open_server(host, port=0, access=access) as server:
+        (fleet := Fleet(host)).add("a")
+        with pytest.raises(AuthError, match="needs `read` on 'replicas/s/' and '_services/s'"):
+            async with (
+                open_client(server.url, token="t") as client,
+                open_router(client, "s", fleet) as router,
+            ):
+                await router.call(None)
+    assert not fleet["a"].requests
+
+
+async def test_a_router_reports_by_default_on_a_client_and_not_on_a_host(network):
+    async with (
+        open_host() as host,
+        open_server(host, port=0) as server,
+        open_client(server.url) as client,
+    ):
+        for source, options, reports in (
+            (host, {}, 0),
+            (client, {}, 1),
+            (client, {"report": False}, 0),
+        ):
+            async with open_router(source, "s", Fleet(host), **options):
+                await trio.sleep(2)
+                assert len((await host.get(prefixes=["_routers/"])).changed) == reports
 
 
 async def test_a_drained_replica_finishes_and_gets_no_more_whatever_it_publishes(autojump_clock):
@@ -147,8 +251,24 @@ async def test_a_version_with_no_usable_replica_gives_its_share_to_the_others(ve
     await set_live(fleet, {"split": {"v1": 80, "v2": 10, "v3": 10}, "drained": [*"abc"]})
     assert abs((await spread(router, 100))["z"] - 50) <= 2
     assert await spread(router, 10, where=only("y")) == {"y": 10}
-    await set_live(fleet, {"split": {"v9": 1}})
-    assert len(await spread(router, 200)) == 5
+
+
+async def test_a_version_with_no_share_gets_no_call_retry_or_hedge(versions):
+    router, fleet = versions
+    await set_live(fleet, {"split": {"v1": 100, "v2": 0}, "hedge": {"ratio": 1}})
+    await spread(router, 30, idempotent=True)
+    await set_live(
+        fleet, {"split": {"v1": 100, "v2": 0}, "hedge": {"ratio": 1}, "drained": ["b", "c"]}
+    )
+    fleet["a"].seconds = 5
+    assert await router.call(None, idempotent=True) == "a"
+    fleet["a"].fail_with(partial(ReplicaUnavailableError, "gone"))
+    with pytest.raises(NoReplicaError):
+        await router.call(None, idempotent=True)
+    await set_live(fleet, {"split": {"V1": 100}})
+    with pytest.raises(NoReplicaError, match="only to versions that no replica has"):
+        await router.call(None)
+    assert not fleet["z"].requests
 
 
 async def test_a_timed_out_call_may_go_on_to_another_version(versions):
@@ -158,11 +278,15 @@ async def test_a_timed_out_call_may_go_on_to_another_version(versions):
     assert "z" not in Counter(await spread(router, 10, idempotent=True))
 
 
-@pytest.mark.parametrize(
-    ("value", "version"), [("v1", "v1"), (2, "2"), ("", None), (True, None), ({"major": 1}, None)]
-)
-def test_no_value_of_version_makes_a_record_malformed(value, version):
+@pytest.mark.parametrize(("value", "version"), [("1.10", "1.10"), (2, "2"), ("", None)])
+def test_a_version_is_a_string_or_a_whole_number(value, version):
     assert from_record("a", {"address": "x", "version": value}).version == version
+
+
+@pytest.mark.parametrize("value", [1.10, 2.0, True, {"major": 1}])
+def test_any_other_version_makes_a_record_malformed(value):
+    with pytest.raises(TypeError, match="quote it"):
+        from_record("a", {"address": "x", "version": value})
 
 
 async def test_an_overloaded_version_leaves_the_others_room_to_wait(versions):

@@ -251,7 +251,7 @@ async def test_a_replica_too_busy_to_renew_its_lease_is_kept_while_it_answers(le
     async with open_remote(server, fleet) as router:
         fleet["x"].seconds = fleet["x"].probe_seconds = 13
         assert await spread(router, 20) == {"x": 20}
-        assert not server.host.statistics().keys
+        assert not (await server.host.get(prefixes=["replicas/"])).changed
         await trio.sleep(31)
         assert not router.statistics().replicas
 
@@ -264,7 +264,7 @@ async def test_the_applications_errors_are_answers_that_keep_a_replica(leased):
             with pytest.raises(KeyError):
                 await router.call(None)
             await trio.sleep(1)
-        assert not server.host.statistics().keys
+        assert not (await server.host.get(prefixes=["replicas/"])).changed
 
 
 @pytest.mark.parametrize("how", ["dead", "paused"])

@@ -8,7 +8,7 @@ from typing import Any, NoReturn, TypeVar, overload
 
 import trio
 
-from .._core.source import Source
+from .._core.source import Source, backend_of
 from .._core.tasks.alarm import Alarm
 from .._core.tasks.nursery import open_hidden_nursery
 from .calls.dispatch import Dispatcher
@@ -19,14 +19,13 @@ from .calls.streams import Streams
 from .discovery.connections import Connections
 from .discovery.membership import Membership
 from .events import RouterEvent
-from .operating.live import LiveSettings
 from .operating.reporter import Reporter
 from .policies.affinity import ConsistentHash, ModelAffinity
 from .policies.balancing import PowerOfTwoChoices
 from .policies.policy import Policy, check_policy
 from .policies.prefix import PrefixAffinity
 from .protection import Ejection, Hedge, RetryBudget
-from .replica import check_service, check_source, prefix_of
+from .replica import check_service, check_source
 from .replicas.table import Table
 from .router import Router
 from .settings import Settings
@@ -64,7 +63,7 @@ def open_router(
     attempt_timeout: float | None = ...,
     hedge: Hedge | None = ...,
     fail_fast: bool = ...,
-    report: bool = ...,
+    report: bool | None = ...,
 ) -> AbstractAsyncContextManager[Router[RequestT, ResponseT, ChunkT]]: ...
 @overload
 def open_router(
@@ -84,7 +83,7 @@ def open_router(
     attempt_timeout: float | None = ...,
     hedge: Hedge | None = ...,
     fail_fast: bool = ...,
-    report: bool = ...,
+    report: bool | None = ...,
 ) -> AbstractAsyncContextManager[Router[RequestT, ResponseT, Any]]: ...
 @asynccontextmanager
 async def open_router(
@@ -104,7 +103,7 @@ async def open_router(
     attempt_timeout: float | None = None,
     hedge: Hedge | None = None,
     fail_fast: bool = False,
-    report: bool = False,
+    report: bool | None = None,
 ) -> AsyncIterator[Router[Any, Any, Any]]:
     """Route to the replicas of a service, for the length of an ``async with`` block.
 
@@ -133,7 +132,8 @@ async def open_router(
         fail_fast: Raise :exc:`BackPressureError` as soon as a waiting call is unlikely to finish
             by its deadline, rather than leave it to its cancel scope.
         report: Publish what the router sees under ``_routers/{service}/``, for ``status``, the live
-            page and autoscalers.
+            page, autoscalers, and replicas that wait for their calls to end before they stop. By
+            default it does if the state lives in another process, as a client's does.
     """
     check_source(source)
     check_service(service)
@@ -141,7 +141,9 @@ async def open_router(
         raise TypeError(f"transport must be an object such as HTTPTransport(), not {transport!r}")
     if on_event is not None:
         check_callback(on_event, "on_event")
-    if not isinstance(report, bool):
+    if report is None:
+        report = not backend_of(source).expires_leases
+    elif not isinstance(report, bool):
         raise TypeError(f"report must be True or False, not {report!r}")
     settings = Settings(
         max_queued_requests=max_queued_requests,
@@ -168,12 +170,7 @@ async def open_router(
     dispatcher = Dispatcher(queue)
     streams = Streams(dispatcher)
 
-    with (
-        failure,
-        source.listen(prefixes=[prefix_of(service)]) as listener,
-        closing(LiveSettings(source, table)) as live,
-    ):
-        membership = Membership(table, listener, live.catch_up)
+    with failure, closing(Membership(source, table)) as membership:
         async with open_hidden_nursery() as outer:
             owner.start(outer)
             try:
@@ -184,10 +181,9 @@ async def open_router(
                     table.observer = connections = Connections(table, transport, tasks, tell)
                     try:
                         tasks.start_soon(_keep_time, queue, alarm)
-                        tasks.start_soon(live.follow)
                         membership.start(tasks)
                         if report:
-                            tasks.start_soon(Reporter(source, queue, live).run)
+                            tasks.start_soon(Reporter(source, queue).run)
                         with trio.move_on_after(OPENING_SECONDS):
                             await connections.wait_tried()
                         with failure.scope:

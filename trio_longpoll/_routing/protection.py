@@ -8,6 +8,8 @@ import attrs
 from .._core.arguments import check_seconds
 from .replica import check_count
 
+LARGEST = 1e15
+
 
 def check_number(number: object, argument: str, least: float, most: float = math.inf) -> float:
     if isinstance(number, bool) or not isinstance(number, int | float):
@@ -16,6 +18,16 @@ def check_number(number: object, argument: str, least: float, most: float = math
         bounds = f"at least {least}" if most == math.inf else f"from {least:g} to {most:g}"
         raise ValueError(f"{argument} must be {bounds}, not {number}")
     return number
+
+
+def check_time_limit(seconds: object, argument: str) -> float:
+    """Check a positive duration, which must stay finite when it is doubled or added to a clock."""
+    return check_number(check_seconds(seconds, argument), argument, 0, LARGEST)
+
+
+def check_wait(seconds: object, argument: str) -> float:
+    """Check a duration that may also be zero, or ``math.inf`` for no limit."""
+    return math.inf if seconds == math.inf else check_number(seconds, argument, 0, LARGEST)
 
 
 @final
@@ -37,8 +49,8 @@ class Ejection:
 
     def __attrs_post_init__(self) -> None:
         check_count(self.failures, "failures", 1)
-        check_seconds(self.seconds, "seconds")
-        check_number(check_seconds(self.max_seconds, "max_seconds"), "max_seconds", self.seconds)
+        check_time_limit(self.seconds, "seconds")
+        check_number(self.max_seconds, "max_seconds", self.seconds, LARGEST)
         check_number(self.max_share, "max_share", 0, 0.5)
 
 

@@ -1,6 +1,7 @@
 """A replica, and the record by which it is known."""
 
 import math
+import sys
 from collections.abc import Iterable, Mapping
 from typing import Any, final
 
@@ -23,6 +24,8 @@ def check_count(count: object, argument: str, least: int) -> int:
         raise TypeError(f"{argument} must be a whole number, not {count!r}")
     if count < least:
         raise ValueError(f"{argument} must be at least {least}, not {count}")
+    if count > sys.maxsize:  # Python's integers can be too large to divide by.
+        raise ValueError(f"{argument} must be at most {sys.maxsize}")
     return count
 
 
@@ -128,8 +131,10 @@ def from_record(replica_id: str, record: object) -> Replica:
     capacity = fields.get("max_ongoing_requests")
     if isinstance(capacity, float) and capacity.is_integer():  # Some languages have only floats.
         fields["max_ongoing_requests"] = int(capacity)
-    # Records had this field before routers read it, so no value in it is malformed.
-    version = fields.pop("version", None)
-    if version != "" and type(version) in (str, int, float):
-        fields["version"] = str(version)
+    version = fields.pop("version", "")
+    if type(version) not in (str, int):  # As a number, 1.10 has become 1.1 before we see it.
+        raise TypeError(
+            f"its version must be a string or a whole number, not {version!r}; quote it"
+        )
+    fields["version"] = str(version) or None
     return Replica(replica_id, record["address"], **fields)

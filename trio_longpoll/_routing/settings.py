@@ -2,8 +2,7 @@
 
 import attrs
 
-from .._core.arguments import check_seconds
-from .protection import Ejection, Hedge, RetryBudget, check_number
+from .protection import Ejection, Hedge, RetryBudget, check_time_limit, check_wait
 from .replica import check_count
 
 
@@ -28,16 +27,16 @@ class Settings:
 
     def __attrs_post_init__(self) -> None:
         check_count(self.max_queued_requests, "max_queued_requests", 0)
-        check_number(self.no_replica_timeout, "no_replica_timeout", 0)
-        check_number(self.reset_grace, "reset_grace", 0)
-        check_number(self.slow_start, "slow_start", 0)
-        check_seconds(self.probe_timeout, "probe_timeout")
+        check_wait(self.no_replica_timeout, "no_replica_timeout")
+        check_wait(self.reset_grace, "reset_grace")
+        check_wait(self.slow_start, "slow_start")
+        check_time_limit(self.probe_timeout, "probe_timeout")
         if not isinstance(self.ejection, Ejection | None):
             raise TypeError(f"ejection must be an Ejection or None, not {self.ejection!r}")
         if not isinstance(self.retry_budget, RetryBudget):
             raise TypeError(f"retry_budget must be a RetryBudget, not {self.retry_budget!r}")
         if self.attempt_timeout is not None:
-            check_seconds(self.attempt_timeout, "attempt_timeout")
+            check_time_limit(self.attempt_timeout, "attempt_timeout")
         if not isinstance(self.hedge, Hedge | None):
             raise TypeError(f"hedge must be a Hedge or None, not {self.hedge!r}")
         if not isinstance(self.fail_fast, bool):

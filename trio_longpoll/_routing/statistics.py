@@ -40,7 +40,8 @@ class ReplicaStatistics:
     Attributes:
         replica: Its record.
         state: ``"usable"``, or why it gets no calls: ``"connecting"``, ``"unavailable"``,
-            ``"draining"`` (also when drained, or with a weight of 0) or ``"ejected"``.
+            ``"draining"`` (also when drained, or with no weight or no share of a split) or
+            ``"ejected"``.
         in_flight: The slots that this router holds on it.
         queue_length: The requests from all routers that it last reported; ``None`` if unknown.
     """

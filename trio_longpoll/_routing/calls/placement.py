@@ -144,6 +144,8 @@ class Placement:
         if call.only is None and self._eligible(call):
             return f"the policy, {self.policy!r}, chose none of them"
         members = table.members.values()
+        if table.split and not any(table.split.get(m.replica.version or "") for m in members):
+            return "the split gives a share only to versions that no replica has"
         states = Counter("ruled out by `where`" if m.usable else m.state for m in members)
         summary = ", ".join(f"{count} {state}" for state, count in states.items())
         outages = (f" ({m.replica.id!r}: {m.health.outage})" for m in members if m.health.outage)

@@ -18,7 +18,7 @@ _GOLDEN_RATIO = 0.6180339887498949
 def narrow_to_version(
     candidates: Sequence[Candidate], shares: Mapping[str, float], call: Call, offset: float
 ) -> Sequence[Candidate]:
-    """The candidates of the call's version; or all, if no version with a share has any."""
+    """The candidates of the call's version. One that has none gives its share to the others."""
     groups = {
         version: group
         for version, share in shares.items()
@@ -26,7 +26,7 @@ def narrow_to_version(
     }
     if not groups:
         call.version = None
-        return candidates
+        return ()
     if call.key is not None:
         # Hashed apart from the choice of a replica, which could share a name with a version.
         key = digest(f"version of {call.key}")

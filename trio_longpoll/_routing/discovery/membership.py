@@ -1,14 +1,18 @@
-"""Keeping a table in step with the records in a source."""
+"""Keeping a table in step with a service's records and settings.
+
+One listener carries both, so no replica is ever used before the drains and the split of its time.
+"""
 
 import logging
-from collections.abc import Callable
 from contextlib import suppress
 
 import attrs
 import trio
 
-from ..._core.listening.listener import Listener
+from ..._core.errors import AuthError
+from ..._core.source import Source
 from ..._core.state.batch import Batch
+from ..operating.service_settings import ServiceSettings, read_settings, settings_key
 from ..replica import Replica, from_record, prefix_of
 from ..replicas import outages
 from ..replicas.table import Table
@@ -16,43 +20,69 @@ from ..replicas.table import Table
 logger = logging.getLogger("trio_longpoll.router")
 
 
-@attrs.define(eq=False)
 class Membership:
-    """Owns the task that applies a listener's batches to a table."""
+    """Applies the batches of a service's keys to its table."""
 
-    table: Table
-    listener: Listener
-    #: Called before each batch is applied, to bring the service's settings up to date.
-    before_each: Callable[[], object]
-    #: Set by the first batch, or when the router closes without one.
-    arrived: trio.Event = attrs.Factory(trio.Event)
+    def __init__(self, source: Source, table: Table) -> None:
+        self._table = table
+        self._arguments = table.settings
+        self._key, self._prefix = settings_key(table.service), prefix_of(table.service)
+        self._listener = source.listen(self._key, prefixes=[self._prefix])
+        self._live = ServiceSettings()
+        #: Set by the first batch, or when the router closes without one.
+        self.arrived = trio.Event()
+
+    def close(self) -> None:
+        self._listener.close()
 
     def start(self, nursery: trio.Nursery) -> None:
         """Take in what the source has at hand, and follow it from then on."""
-        with suppress(trio.WouldBlock):
-            self._apply(self.listener.receive_nowait(), trio.current_time())
+        with suppress(trio.WouldBlock, AuthError):
+            self._apply(self._listener.receive_nowait())
         nursery.start_soon(self._follow)
 
     async def _follow(self) -> None:
-        while True:
-            try:
-                batch = await self.listener.receive()
-            except trio.ClosedResourceError:
-                logger.debug("the source of %r has closed; its replicas stay", self.table.service)
-                return
-            self._apply(batch, trio.current_time())
+        try:
+            async for batch in self._listener:
+                self._apply(batch)
+        except trio.ClosedResourceError:
+            logger.debug("the source of %r has closed; its replicas stay", self._table.service)
+        except AuthError as error:
+            raise AuthError(
+                f"{error}; to know the replicas, the drains and the split, a router's token needs "
+                f"`read` on {self._prefix!r} and {self._key!r}"
+            ) from None
 
-    def _apply(self, batch: Batch, now: float) -> None:
-        self.before_each()
-        table = self.table
-        prefix = prefix_of(table.service)
+    def _apply(self, batch: Batch) -> None:
+        # A batch, a reset too, names only the keys that differ from what this listener was given.
+        if self._key in batch.changed:
+            self._configure(read_settings(batch.changed[self._key].value, self._live))
+        elif self._key in batch.removed:
+            self._configure(ServiceSettings())
+        self._apply_records(batch, trio.current_time())
+        self.arrived.set()
+
+    def _configure(self, live: ServiceSettings) -> None:
+        logger.info("applying the new settings of %r", self._table.service)
+        for problem in live.problems.values():
+            logger.error("keeping the last good value of a setting in %r: %s", self._key, problem)
+        if live.unknown:
+            logger.warning("ignoring unknown fields in %r: %r", self._key, list(live.unknown))
+        self._live = live
+        self._table.settings_error = "; ".join(live.problems.values())
+        settings = attrs.evolve(self._arguments, **live.overrides)
+        self._table.configure(settings, live.split, live.drained)
+
+    def _apply_records(self, batch: Batch, now: float) -> None:
+        table, prefix = self._table, self._prefix
         listed: list[Replica] = []
         for key, update in batch.changed.items():
             try:
-                listed.append(from_record(key.removeprefix(prefix), update.value))
+                if key != self._key:
+                    listed.append(from_record(key.removeprefix(prefix), update.value))
             except (TypeError, ValueError) as error:
                 logger.error("skipping the malformed record %r: %s", key, error)
-        gone = {key.removeprefix(prefix) for key in batch.removed}
+        gone = {key.removeprefix(prefix) for key in batch.removed if key != self._key}
         if prefix in batch.complete:
             gone.update(id for id in table.members if prefix + id not in batch.changed)
         # A record that was lost in a reset, or whose lease ran out, was removed by no one. Its
@@ -62,5 +92,5 @@ class Membership:
             if (expired or batch.reset) and member is not None and member.reachable:
                 outages.keep_unlisted(table, member, now, while_it_answers=expired)
                 gone.remove(id)
-        table.apply(listed, sorted(gone), now)
-        self.arrived.set()
+        if listed or gone or not table.known:
+            table.apply(listed, sorted(gone), now)

@@ -24,12 +24,13 @@ from ..._core.source import Source
 from ..._core.tasks.backoff import Backoff
 from ..calls.queue import Queue
 from ..replicas.member import Member
-from .live import REFUSED_SECONDS, LiveSettings
 from .reports import FORMAT, ReplicaReport, RouterReport, reports_prefix
 
 logger = logging.getLogger("trio_longpoll.router")
 
 TTL = 10.0
+#: How long to wait before trying again what the credentials do not allow.
+REFUSED_SECONDS = 30.0
 MOST_REPLICAS = 200
 MOST_VERSIONS = 20
 LONGEST_TEXT = 200
@@ -53,11 +54,10 @@ class Sample(NamedTuple):
 class Reporter:
     """Owns a router's report: its key, its lease, and the readings that its rates come from."""
 
-    def __init__(self, source: Source, queue: Queue, live: LiveSettings) -> None:
+    def __init__(self, source: Source, queue: Queue) -> None:
         self._source = source
         self._queue = queue
         self._table = table = queue.table
-        self._live = live
         self._key = f"{reports_prefix(table.service)}{socket.gethostname()}-{secrets.token_hex(4)}"
         self._samples = deque([self._read()], maxlen=WINDOW)
 
@@ -136,7 +136,7 @@ class Reporter:
                 version[:LONGEST_TEXT]: _rounded(calls / seconds)
                 for version, calls in versions.most_common(MOST_VERSIONS)
             },
-            settings_error=self._live.error and self._live.error[:LONGEST_TEXT],
+            settings_error=self._table.settings_error[:LONGEST_TEXT] or None,
             replicas={id: replicas[id] for id in kept},
             omitted=len(replicas) - len(kept),
         )

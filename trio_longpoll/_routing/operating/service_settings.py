@@ -9,7 +9,7 @@ from ..protection import Ejection, Hedge, RetryBudget, check_number
 from ..replica import check_text
 from ..settings import Settings
 
-_NAMES = [field.name for field in attrs.fields(Settings)]
+_FIELDS = ["split", "drained", *attrs.fields_dict(Settings)]
 _OBJECTS = {"ejection": Ejection, "hedge": Hedge, "retry_budget": RetryBudget}
 #: For these a null means "off". For the others it is the same as leaving them out.
 _OPTIONAL = {"ejection", "hedge", "attempt_timeout"}
@@ -18,7 +18,7 @@ _COUNTS = {"max_queued_requests", "failures", "per_call", "reserve"}
 
 @attrs.frozen
 class ServiceSettings:
-    """The value of the key, checked."""
+    """The value of the key, checked field by field."""
 
     #: The share of the calls for each version, in any unit.
     split: Mapping[str, float] | None = None
@@ -27,24 +27,43 @@ class ServiceSettings:
     overrides: Mapping[str, Any] = attrs.Factory(dict)
     #: Fields that this release does not know: misspelt, or meant for a later one.
     unknown: tuple[str, ...] = ()
+    #: What is wrong with each bad field. It is under "" if the value is no object at all.
+    problems: Mapping[str, str] = attrs.Factory(dict)
 
 
 def settings_key(service: str) -> str:
     return f"_services/{service}"
 
 
-def read_settings(value: object) -> ServiceSettings:
-    """Raises TypeError or ValueError, with the reason, unless the whole value is good."""
-    fields = _as_object(value, "a service's settings")
-    overrides = {
-        name: _read_setting(name, fields[name])
-        for name in _NAMES
-        if name in fields and (fields[name] is not None or name in _OPTIONAL)
-    }
-    Settings(**overrides)
-    unknown = tuple(name for name in fields if name not in (*_NAMES, "split", "drained"))
-    split, drained = _read_split(fields.get("split")), _read_drained(fields.get("drained"))
-    return ServiceSettings(split, drained, overrides, unknown)
+def read_settings(value: object, last: ServiceSettings | None = None) -> ServiceSettings:
+    """Take each good field. A bad one is named in ``problems``, and stays as it is in ``last``."""
+    last = last or ServiceSettings()
+    try:
+        fields = _as_object(value, "a service's settings")
+    except TypeError as error:
+        return attrs.evolve(last, problems={"": str(error)})
+    before = {"split": last.split, "drained": last.drained, **last.overrides}
+    good: dict[str, Any] = {}
+    problems = {}
+    for name in _FIELDS:
+        if name in fields and (fields[name] is not None or name in _OPTIONAL):
+            try:
+                good[name] = _read_field(name, fields[name])
+            except (TypeError, ValueError) as error:
+                problems[name] = str(error)
+                if name in before:
+                    good[name] = before[name]
+    unknown = tuple(name for name in fields if name not in _FIELDS)
+    split, drained = good.pop("split", None), good.pop("drained", frozenset())
+    return ServiceSettings(split, drained, good, unknown, problems)
+
+
+def _read_field(name: str, value: object) -> Any:
+    if name == "split":
+        return _read_split(value)
+    if name == "drained":
+        return _read_drained(value)
+    return getattr(Settings(**{name: _read_setting(name, value)}), name)
 
 
 def _as_object(value: object, what: str) -> Mapping[str, Any]:
@@ -66,8 +85,6 @@ def _read_setting(name: str, value: object) -> Any:
 
 
 def _read_split(value: object) -> Mapping[str, float] | None:
-    if value is None:
-        return None
     split = {
         check_text(version, "a version in split"): check_number(
             share, f"the share of {version!r} in split", 0, 1e15
@@ -80,8 +97,6 @@ def _read_split(value: object) -> Mapping[str, float] | None:
 
 
 def _read_drained(value: object) -> frozenset[str]:
-    if value is None:
-        return frozenset()
     if not isinstance(value, list | tuple):
         raise TypeError(f"drained must be a list of replica ids, not {type(value).__name__}")
     return frozenset(check_text(id, "each id in drained") for id in value)

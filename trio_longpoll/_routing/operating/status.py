@@ -22,13 +22,13 @@ RECORDS, SETTINGS, REPORTS = PREFIXES = ("replicas/", "_services/", "_routers/")
 
 NO_REPORTS = (
     "no router reports, so health and traffic are unknown; "
-    "pass report=True to open_router, or call through a gateway"
+    "a gateway or a router on a client reports if its token may write `_routers/`"
 )
 
 _STATE_ORDER = {state: place for place, state in enumerate(SEVERITIES)}
 _SEVERITY_ORDER = {"sick": 0, "notice": 1, "ok": 2}
 #: The states in which no router sends a replica new calls.
-_OUT_OF_USE = {"malformed", "unavailable", "ejected", "draining", "drained"}
+_OUT_OF_USE = {"malformed", "unavailable", "ejected", "draining", "drained", "standby"}
 
 
 class ReplicaStatus(msgspec.Struct, kw_only=True):
@@ -113,7 +113,7 @@ def status_steps(
         if prefix == RECORDS:
             services[name].records[id] = read_record(id, state[key])
         elif prefix == SETTINGS:
-            services[name].add_settings(state[key])
+            services[name].settings = read_settings(state[key])
         else:
             services[name].add_report(id, state[key])
             yield
@@ -129,16 +129,9 @@ class _Service:
 
     records: dict[str, Replica | str] = attrs.Factory(dict)
     settings: ServiceSettings | None = None
-    settings_error: str | None = None
     reports: list[RouterReport] = attrs.Factory(list)
     bad_reports: list[str] = attrs.Factory(list)
     seen: defaultdict[str, Observations] = attrs.Factory(lambda: defaultdict(Observations))
-
-    def add_settings(self, value: object) -> None:
-        try:
-            self.settings = read_settings(value)
-        except (TypeError, ValueError) as error:
-            self.settings_error = str(error)
 
     def add_report(self, router: str, value: object) -> None:
         try:
@@ -228,8 +221,9 @@ class _Service:
     def _problems(self, replicas: list[ReplicaStatus]) -> list[str]:
         problems = []
         reported = (each.settings_error for each in self.reports if each.settings_error)
-        if error := self.settings_error or next(reported, None):
-            problems.append(f"its settings are bad, so routers keep the last good ones: {error}")
+        bad = self.settings.problems.values() if self.settings else ()
+        if error := "; ".join(bad) or next(reported, None):
+            problems.append(f"a setting is bad, so routers keep its last good value: {error}")
         # A service that is scaled down to nothing is well, for as long as no one calls it.
         needed = replicas or any(each.queued or each.calls for each in self.reports)
         if needed and all(each.state in _OUT_OF_USE for each in replicas):

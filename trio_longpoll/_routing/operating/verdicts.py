@@ -130,13 +130,11 @@ def judge(
         if "draining" in seen.unusable and not seen.remark:
             return Verdict("unlisted", _as_seen("draining", seen))
         return Verdict("unlisted", seen.remark or "its record is gone, but routers still have it")
+    if settings is not None and settings.split and not settings.split.get(record.version or ""):
+        return Verdict("standby", "the split gives its version no share")
     for state in ("draining", "connecting"):
         if state in seen.unusable:
             return Verdict(state, _as_seen(state, seen))
-    # Routers ignore a split while none of its versions is usable, and then this one gets calls.
-    split = None if settings is None else settings.split
-    if split and not split.get(record.version or "") and not seen.calls:
-        return Verdict("standby", "the split gives its version no share")
     return Verdict("ok" if seen.routers else "listed")
 
 

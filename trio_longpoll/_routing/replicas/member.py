@@ -42,8 +42,8 @@ class Member:
     listed: bool = True
     #: In the roster, and so open to any call.
     usable: bool = False
-    #: Whether the service's settings take it out of use.
-    drained: bool = False
+    #: Why an operator wants it sent nothing, if so: a drain, a split or a weight of 0.
+    set_aside: str = ""
     #: The attempts that it has been sent and has not refused.
     calls: int = 0
     #: How far slow start has come, in tenths.
@@ -60,7 +60,7 @@ class Member:
             return "usable"
         if self.health.outage is not None:
             return "draining" if self.health.draining else "unavailable"
-        if self.drained or not (self.listed and self.replica.weight):
+        if self.set_aside or not self.listed:
             return "draining"
         return "connecting" if self.connection is None else "ejected"
 
@@ -76,7 +76,7 @@ class Member:
                 return "it is being connected"
         if not self.listed:
             return "no longer listed; it is finishing its calls"
-        return self.health.outage or ("it is drained" if self.drained else "its weight is 0")
+        return self.health.outage or self.set_aside
 
     @property
     def reachable(self) -> bool:

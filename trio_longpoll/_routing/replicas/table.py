@@ -3,7 +3,7 @@
 It is synchronous, and is told the time. Whatever needs a task, it asks of its ``Observer``.
 
 A member is *listed* from its record's arrival to its removal. It is *usable*, and so in the roster,
-while it is also connected, has a weight and no outage, and is neither drained nor ejected;
+while it is also connected, has no outage, and is neither set aside by an operator nor ejected;
 ``settle`` keeps that so. A removed member *retires* until its last slot is freed. If it is listed
 again before then it is revived, so that its calls in flight still count against its capacity.
 """
@@ -60,6 +60,8 @@ class Table:
 
     split: Mapping[str, float] | None = None
     drained: frozenset[str] = frozenset()
+    #: What is wrong with the service's settings, for the report.
+    settings_error: str = ""
 
     #: Whether any membership has come, even an empty one.
     known: bool = False
@@ -89,7 +91,7 @@ class Table:
     def configure(
         self, settings: Settings, split: Mapping[str, float] | None, drained: frozenset[str]
     ) -> None:
-        differing = drained ^ self.drained
+        differing = drained ^ self.drained if split == self.split else self.members.keys()
         self.settings, self.split, self.drained = settings, split, drained
         for id in differing & self.members.keys():
             self.settle(self.members[id])
@@ -148,6 +150,7 @@ class Table:
             self._connecting[member] = replica.max_ongoing_requests
             self.slots_to_come += replica.max_ongoing_requests
             self.members[replica.id] = member
+            self.settle(member)
             if not warm:
                 member.slow_start_step = 0
                 self._warm(member, now)
@@ -193,13 +196,20 @@ class Table:
 
     def settle(self, member: Member) -> None:
         """Bring the roster into line with a member's state."""
-        member.drained = member.replica.id in self.drained
-        if member.reachable and member.weight and not member.drained and member not in self.ejected:
+        member.set_aside = self._why_set_aside(member.replica)
+        if member.reachable and not member.set_aside and member not in self.ejected:
             member.usable = True
             self.roster.put(member)
         else:
             self._leave_roster(member)
         self.note_change()
+
+    def _why_set_aside(self, replica: Replica) -> str:
+        if replica.id in self.drained:
+            return "it is drained"
+        if self.split is not None and not self.split.get(replica.version or ""):
+            return "the split gives its version no share"
+        return "" if replica.weight else "its weight is 0"
 
     def _leave_roster(self, member: Member) -> None:
         if member.usable:

@@ -1,5 +1,6 @@
 import json
 import ssl
+import stat
 
 import pytest
 import trio
@@ -7,8 +8,10 @@ import trustme
 
 from tests.cli.running import finish, open_command, open_serve, state_of
 from tests.support.etcd import run_etcd
+from tests.support.programs import free_port
 from tests.support.serving import ask
 from trio_longpoll import AuthError, LimitError, open_client, open_server
+from trio_longpoll._cli.program import run
 
 
 async def test_serve_applies_its_tokens_origins_and_limits(monkeypatch):
@@ -36,6 +39,42 @@ async def test_serve_applies_its_budgets():
             await client.publish({"b": 1000})
 
 
+async def test_with_no_flags_the_state_outlives_a_killed_server_in_private_files(cli, state_home):
+    port, folder = free_port(), state_home / "trio-longpoll"
+    async with open_command("serve", "--port", port, umask=0) as child:
+        assert (await cli("put", "closed", "true", "--url", await child.read_line()))[0] == 0
+        child.process.kill()
+        assert f"{folder}/{port}.sqlite" in (await finish(child))[1]
+    for path in (folder, folder / f"{port}.sqlite", folder / f"{port}.sqlite-wal"):
+        assert not path.stat().st_mode & (stat.S_IRWXG | stat.S_IRWXO)
+
+    async with open_serve("--port", port, "--bind", "localhost") as url:
+        assert await cli("get", "closed", "--url", url) == (0, "true\n", "")
+        code, _, err = await cli("serve", "--port", str(port), "--bind", "127.0.0.2")
+    assert (code, err.count("\n")) == (1, 1) and "is in use" in err and "--data" in err
+
+
+@pytest.mark.parametrize("memory", [True, False], ids=["--memory", "--port 0"])
+async def test_a_state_in_memory_leaves_no_file(state_home, memory):
+    async with open_serve(*(["--memory", "--port", free_port()] if memory else [])) as url:
+        assert (await ask(url, "PUT", "/v1/keys/a", 1)).status == 200
+    assert not state_home.exists()
+
+
+@pytest.mark.parametrize("obstacle", ["trio-longpoll", "trio-longpoll/{port}.sqlite"])
+async def test_a_state_file_that_cannot_be_used_is_left_and_the_error_names_the_ways_out(
+    cli, state_home, obstacle
+):
+    port = free_port()
+    path = state_home / obstacle.format(port=port)
+    path.parent.mkdir(parents=True)
+    path.write_text("someone else's")
+    code, out, err = await cli("serve", "--port", str(port))
+    assert (code, out, err.count("\n")) == (1, "", 1)
+    assert str(path) in err and "--data" in err and "--memory" in err
+    assert path.read_text() == "someone else's"
+
+
 async def test_a_data_file_outlives_the_server_and_serves_one_at_a_time(cli, tmp_path):
     async with open_serve("--data", tmp_path / "state.db") as url:
         assert (await cli("put", "a", "1", "--url", url))[0] == 0
@@ -57,7 +96,7 @@ async def test_serve_signs_in_to_etcd_with_flags_or_variables(cli, tmp_path, mon
         etcd.call("auth/user/add", name="root", password="right-secret")
         etcd.call("auth/user/grant", user="root", role="root")
         etcd.call("auth/enable")
-        serve = ["serve", "--port", "0", "--etcd", etcd.url]
+        serve = ["serve", "--port", "0", "--allow-anonymous", "--etcd", etcd.url]
         code, _, err = await cli(*serve)
         assert (code, err.count("\n")) == (5, 1) and "a username and a password" in err
 
@@ -66,7 +105,7 @@ async def test_serve_signs_in_to_etcd_with_flags_or_variables(cli, tmp_path, mon
         for flag in ("--etcd-username", "--etcd-password"):
             code, _, err = await cli(*serve, flag, "wrong-secret")
             assert (code, err.count("\n")) == (5, 1) and "secret" not in err
-        async with open_serve("--etcd", etcd.url) as url:
+        async with open_serve("--allow-anonymous", "--etcd", etcd.url) as url:
             assert (await cli("put", "a", "1", "--url", url))[0] == 0
 
 
@@ -121,6 +160,60 @@ async def test_a_relay_whose_token_is_refused_is_exit_5(host):
     assert code == 5 and "TRIO_LONGPOLL_RELAY_TOKEN" in err.splitlines()[-1]
 
 
+@pytest.mark.parametrize(
+    "credentials",
+    [
+        ["--relay", "--relay-token=secret"],
+        ["--relay", "--upstream-tls-cert=identity.pem"],
+        ["--etcd", "--etcd-username=root", "--etcd-password=secret"],
+        ["--etcd", "--upstream-tls-cert=identity.pem"],
+    ],
+    ids=" ".join,
+)
+async def test_serve_does_not_lend_its_credentials_to_callers_with_none(cli, server, credentials):
+    kind, *flags = credentials
+    code, out, err = await cli("serve", "--port=0", kind, server.url, *flags)
+    assert (code, out, err.count("\n")) == (2, "", 1)
+    assert "TRIO_LONGPOLL_TOKEN" in err and "--allow-anonymous" in err and "secret" not in err
+
+
+async def test_a_relay_of_a_protected_state_needs_a_token_or_to_be_opened_by_name(
+    host, monkeypatch
+):
+    monkeypatch.setenv("TRIO_LONGPOLL_RELAY_TOKEN", "upstream")
+    async with open_server(host, port=0, token="upstream") as upstream:
+        async with open_command("serve", "--port=0", "--relay", upstream.url) as child:
+            with trio.fail_after(60):
+                assert (await finish(child))[0] == 2
+        for flag, status in (("--token=own", 401), ("--allow-anonymous", 200)):
+            async with open_serve("--relay", upstream.url, flag) as url:
+                assert (await ask(url, "PUT", "/v1/keys/a", 1)).status == status
+
+
+async def test_a_relay_that_only_trusts_an_authority_has_nothing_to_lend(host, tmp_path):
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path(ca := tmp_path / "ca.pem")
+    authority.issue_cert("127.0.0.1").configure_cert(tls := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER))
+    async with (
+        open_server(host, port=0, ssl_context=tls) as upstream,
+        open_serve("--relay", upstream.url, "--upstream-tls-ca", ca) as url,
+    ):
+        assert (await ask(url, "PUT", "/v1/keys/a", 1)).status == 200
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [["--relay", "--relay-token=t"], ["--etcd", "--etcd-username=a", "--etcd-password=b"]],
+    ids=["relay", "etcd"],
+)
+async def test_credentials_go_upstream_in_clear_only_if_that_is_allowed(network, capfd, flags):
+    serve = ["serve", "--port=0", "--token=own", flags[0], "http://upstream.test:1", *flags[1:]]
+    assert await run(serve) == 2 and "--allow-plaintext" in capfd.readouterr().err
+    with trio.move_on_after(60):
+        assert await run([*serve, "--allow-plaintext"]) == 6
+    assert "--allow-plaintext" not in capfd.readouterr().err
+
+
 async def test_a_port_in_use_is_one_line_and_exit_1(cli, server):
     code, out, err = await cli("serve", "--port", str(server.port))
     assert (code, out, err.count("\n")) == (1, "", 1)
@@ -135,11 +228,13 @@ async def test_a_port_in_use_is_one_line_and_exit_1(cli, server):
         (["--port", "70000"], "port"),
         (["--max-keys", "0"], "above zero"),
         (["--data", "a", "--relay", "/"], "not allowed with"),
+        (["--data", "a", "--memory"], "not allowed with"),
         (["--data", ""], "--data"),
+        (["--allow-plaintext"], "--allow-plaintext needs --relay or --etcd"),
         (["--relay", ""], "needs the scheme"),
         (["--relay-token", "t"], "--relay-token needs --relay"),
         (["--etcd", "http://127.0.0.1:0", "--etcd-username", "a"], "--etcd-password"),
-        (["--etcd", "http://127.0.0.1:0", "--etcd-password", "a"], "--etcd-username"),
+        (["--etcd", "http://127.0.0.1:0", "--etcd-password=a", "--token=t"], "--etcd-username"),
         (["--tls-key", "key.pem"], "--tls-cert is needed"),
         (["--tls-cert", __file__], "not in PEM form"),
     ],

@@ -2,18 +2,37 @@
 
 import logging
 from argparse import SUPPRESS, ArgumentParser, Namespace
-from contextlib import AbstractAsyncContextManager, nullcontext, suppress
+from collections.abc import AsyncIterator
+from contextlib import (
+    AbstractAsyncContextManager,
+    AsyncExitStack,
+    asynccontextmanager,
+    nullcontext,
+    suppress,
+)
+from pathlib import Path
 from typing import Any
 
 import attrs
+import platformdirs
 import trio
 
-from .. import Limits, Source, open_client, open_etcd, open_host, open_server, open_sqlite
+from .. import (
+    Limits,
+    Source,
+    StoreError,
+    open_client,
+    open_etcd,
+    open_host,
+    open_server,
+    open_sqlite,
+)
+from .._core.source import backend_of
 from .._core.tasks.signals import until_signalled
 from .._http.hosts import is_loopback
 from .._server.access.callers import write_log
 from .._server.access.file import open_access
-from .command import Command, add_list
+from .command import PROGRAM, Command, add_list
 from .connecting import client_context, server_context, split_urls, variable
 from .output import json_line, show
 
@@ -44,6 +63,7 @@ NEEDS = {
     "upstream_tls_ca": ["relay", "etcd"],
     "upstream_tls_cert": ["relay", "etcd"],
     "upstream_tls_key": ["relay", "etcd"],
+    "allow_plaintext": ["relay", "etcd"],
 }
 
 
@@ -55,10 +75,11 @@ async def serve(options: Namespace) -> None:
     # An empty token stays one, and is refused: an unset shell variable must not open the server.
     token = variable("TOKEN") if options.token is None else options.token
     read_token = variable("READ_TOKEN") if options.read_token is None else options.read_token
-    _check_flags(options, tokenless=token is None and read_token is None and options.access is None)
+    _check_flags(options)
+    if token is None and read_token is None and options.access is None:
+        _check_anonymous(options)
     limits = Limits(**{name: getattr(options, name) for name in attrs.fields_dict(Limits)})
     ssl_context = server_context(options.tls_cert, options.tls_key, options.tls_client_ca)
-    opening, what = _choose_source(options)
     raise_open_file_limit()
     if options.log_writes:
         write_log.setLevel(logging.INFO)  # It was asked for, whatever --log-level says.
@@ -66,7 +87,7 @@ async def serve(options: Namespace) -> None:
     async with (
         until_signalled(),
         nullcontext() if options.access is None else open_access(options.access) as access,
-        opening as source,
+        _open_source(options) as (source, what),
         open_server(
             source,
             bind=options.bind,
@@ -88,53 +109,106 @@ async def serve(options: Namespace) -> None:
     logger.info("stopped")
 
 
-def _check_flags(options: Namespace, tokenless: bool) -> None:
+def _check_flags(options: Namespace) -> None:
     for name in ("url", "timeout", "tls_ca"):
         if getattr(options, name) is not None:
             raise ValueError(f"serve takes no {flag(name)}; see --bind, --port and --relay")
     for name in ("data", "access"):
         if getattr(options, name) == "":
             raise ValueError(f"{flag(name)} needs the name of a file")
+    if not 0 <= options.port <= 65535:  # Before a file is named for it.
+        raise ValueError(f"--port must be from 0 to 65535, not {options.port}")
     for name, others in NEEDS.items():
-        if getattr(options, name) is not None and not any(getattr(options, o) for o in others):
+        given = getattr(options, name) not in (None, False)
+        if given and not any(getattr(options, other) for other in others):
             raise ValueError(f"{flag(name)} needs {' or '.join(map(flag, others))}")
-    if tokenless and not options.allow_anonymous and not is_loopback(options.bind):
-        raise ValueError(
-            f"binding {options.bind!r} with no token would let anyone on the network read and "
-            "write; set TRIO_LONGPOLL_TOKEN, or pass --allow-anonymous"
-        )
 
 
-def _choose_source(options: Namespace) -> tuple[AbstractAsyncContextManager[Source], str]:
-    """The source, not yet opened, and how the log describes it."""
-    if options.data is not None:
-        return open_sqlite(options.data), f"the state in {options.data}"
-    urls = split_urls(options.relay or options.etcd or [])
-    if not urls:
-        return open_host(), "a state in memory, which ends with this process"
-    ssl_context = client_context(
-        options.upstream_tls_ca,
-        options.upstream_tls_cert,
-        options.upstream_tls_key,
-        "--upstream-tls",
-    )
+def _check_anonymous(options: Namespace) -> None:
+    """Refuse what a server with no token would give away, unless that is asked for."""
+    if options.allow_anonymous:
+        return
+    if not is_loopback(options.bind):
+        risk = f"with no token, anyone who can reach {options.bind!r} could read and write"
+    elif _has_credentials(options) and options.tls_client_ca is None:
+        whose = "the relay's" if options.relay else "etcd's"
+        risk = f"with no token to ask for, anyone on this machine could use {whose} credentials"
+    else:
+        return
+    raise ValueError(f"{risk}; set TRIO_LONGPOLL_TOKEN, or pass --access or --allow-anonymous")
+
+
+def _has_credentials(options: Namespace) -> bool:
     if options.relay:
-        token = options.relay_token or variable("RELAY_TOKEN") or None
-        relay = open_client(*urls, token=token, ssl_context=ssl_context, cache=options.relay_cache)
-        return relay, f"as a relay of {', '.join(urls)}"
-    namespace = {} if options.etcd_namespace is None else {"namespace": options.etcd_namespace}
-    username = options.etcd_username or variable("ETCD_USERNAME") or None
-    password = options.etcd_password or variable("ETCD_PASSWORD") or None
+        return bool(options.upstream_tls_cert or _secret(options, "relay_token"))
+    return bool(options.etcd and (options.upstream_tls_cert or _secret(options, "etcd_password")))
+
+
+def _secret(options: Namespace, name: str) -> str | None:
+    return getattr(options, name) or variable(name.upper()) or None
+
+
+@asynccontextmanager
+async def _open_source(options: Namespace) -> AsyncIterator[tuple[Source, str]]:
+    """Give the source, and how the log describes it."""
+    async with AsyncExitStack() as stack:
+        enter = stack.enter_async_context
+        if urls := split_urls(options.relay or options.etcd):
+            source = await enter(_open_upstream(options, urls))
+            # The flags show whether there is a client certificate, which its SSLContext does not.
+            backend_of(source).has_credentials = _has_credentials(options)
+            what = ("as a relay of " if options.relay else "the state in etcd at ") + ", ".join(
+                urls
+            )
+        elif options.data is not None:
+            source, what = await enter(open_sqlite(options.data)), f"the state in {options.data}"
+        elif options.memory or options.port == 0:
+            source, what = (
+                await enter(open_host()),
+                "a state in memory, which ends with this process",
+            )
+        else:
+            try:
+                # Not named for --bind too: a server that moves to another address keeps its state.
+                file = _make_state_directory() / f"{options.port}.sqlite"
+                source, what = await enter(open_sqlite(file)), f"the state in {file}"
+            except (OSError, RuntimeError, StoreError) as error:  # RuntimeError: there is no home.
+                raise StoreError(
+                    f"cannot keep the state of port {options.port} ({error}); pass --data FILE to "
+                    "keep it elsewhere, or --memory to lose it when the server stops"
+                ) from None
+        yield source, what
+
+
+def _make_state_directory() -> Path:
+    directory = platformdirs.user_state_path(PROGRAM, appauthor=False)
+    directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return directory
+
+
+def _open_upstream(options: Namespace, urls: list[str]) -> AbstractAsyncContextManager[Source]:
+    common: dict[str, Any] = {
+        "allow_plaintext": options.allow_plaintext,
+        "ssl_context": client_context(
+            options.upstream_tls_ca,
+            options.upstream_tls_cert,
+            options.upstream_tls_key,
+            "--upstream-tls",
+        ),
+    }
+    if options.relay:
+        token = _secret(options, "relay_token")
+        return open_client(*urls, token=token, cache=options.relay_cache, **common)
+    if options.etcd_namespace is not None:
+        common["namespace"] = options.etcd_namespace
+    username, password = _secret(options, "etcd_username"), _secret(options, "etcd_password")
     if (username is None) != (password is None):
         missing = "username" if username is None else "password"
         raise ValueError(
             f"etcd's {missing} is needed as well; "
             f"set TRIO_LONGPOLL_ETCD_{missing.upper()}, or pass --etcd-{missing}"
         )
-    etcd = open_etcd(
-        *urls, username=username, password=password, ssl_context=ssl_context, **namespace
-    )
-    return etcd, f"the state in etcd at {', '.join(urls)}"
+    return open_etcd(*urls, username=username, password=password, **common)
 
 
 def raise_open_file_limit() -> None:
@@ -147,7 +221,7 @@ def raise_open_file_limit() -> None:
 
 
 def _add_flags(parser: ArgumentParser) -> None:
-    parser.usage = "%(prog)s [--data FILE | --etcd URL | --relay URL] [options]"
+    parser.usage = "%(prog)s [--data FILE | --memory | --etcd URL | --relay URL] [options]"
     add = parser.add_argument
     add("--bind", default="127.0.0.1", metavar="ADDRESS", help="default: %(default)s")
     add("--port", type=int, default=7411, help="0 picks a free one (default: %(default)s)")
@@ -159,9 +233,15 @@ def _add_flags(parser: ArgumentParser) -> None:
         help="the time between signs of life on a stream (default: 10)",
     )
 
-    state = parser.add_argument_group("where the state lives (default: in memory)")
+    shared: dict[str, Any] = {"default": SUPPRESS}
+    state = parser.add_argument_group(
+        "where the state lives (default: in PORT.sqlite, in the user's state directory)"
+    )
     where = state.add_mutually_exclusive_group()
     where.add_argument("--data", metavar="FILE", help="in this SQLite file")
+    where.add_argument(
+        "--memory", action="store_true", help="in memory, until it stops (the default for --port 0)"
+    )
     add_list(where, "--etcd", "URL", "in an etcd cluster")
     add_list(where, "--relay", "URL", "on another server")
     add = state.add_argument
@@ -173,15 +253,24 @@ def _add_flags(parser: ArgumentParser) -> None:
     add("--upstream-tls-ca", metavar="FILE", help="the authority of etcd or of the other server")
     add("--upstream-tls-cert", metavar="FILE", help="a client certificate to show them")
     add("--upstream-tls-key", metavar="FILE", help="its key")
+    add(
+        "--allow-plaintext",
+        action="store_true",
+        help="send the relay's token or etcd's password to another machine without TLS",
+        **shared,
+    )
 
     access = parser.add_argument_group("access")
     add = access.add_argument
-    shared: dict[str, Any] = {"default": SUPPRESS}
     add("--token", help="allows reading and writing (default: $TRIO_LONGPOLL_TOKEN)", **shared)
     add("--read-token", metavar="TOKEN", help="allows reading (default: $TRIO_LONGPOLL_READ_TOKEN)")
     add("--access", metavar="FILE", help="named tokens and their prefixes; changes hold at once")
     add("--log-writes", action="store_true", help="log each write's token name and keys")
-    add("--allow-anonymous", action="store_true", help="serve other machines with no token")
+    add(
+        "--allow-anonymous",
+        action="store_true",
+        help="with no token, serve other machines, or lend the relay's or etcd's credentials",
+    )
     add_list(access, "--allow-origin", "ORIGIN", "let web pages from this origin call")
     add("--tls-cert", metavar="FILE", help="serve HTTPS with this certificate chain", **shared)
     add("--tls-key", metavar="FILE", help="its key, unless the chain's file has it", **shared)

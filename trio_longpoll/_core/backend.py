@@ -79,6 +79,10 @@ class Backend(ABC):
     #: True if leases expire in this process, which then calls ``lease_ended`` for each. Their
     #: holders need not guess, and so lose no lease when the whole process is paused.
     expires_leases = False
+    #: True if this source may show a token, a password or a certificate to reach its state. Whoever
+    #: can call a server of it then has the use of those. Any ``SSLContext`` counts, since Python
+    #: cannot tell whether one holds a client certificate.
+    has_credentials = False
 
     def __init__(self, name: str) -> None:
         self.hub = Hub(Guard(name))

@@ -44,6 +44,7 @@ def asgi_app(
     """
     authorizer = Authorizer(token, read_token, access, allow_anonymous, allow_origins, log_writes)
     api = StateAPI(source, authorizer, limits, heartbeat)
+    authorizer.check_lending(api.backend)
     api.open()
 
     async def app(scope: Message, receive: Receive, send: Send) -> None:

@@ -75,7 +75,8 @@ async def open_server(
         log_writes: Log each write, with its token's name and its keys but no values, at level INFO
             to the logger ``trio_longpoll.writes``.
         ssl_context: Serve HTTPS. The context also decides about client certificates.
-        allow_anonymous: With no token, serve any address and any host name all the same.
+        allow_anonymous: With no token, serve any address and any host name all the same, and
+            serve a source that has credentials of its own, which every caller can then use.
         allow_origins: The web origins whose pages may call (CORS), or ``"*"`` among them for all.
         heartbeat: Seconds between signs of life on a stream. Both ends give up after three.
 
@@ -92,6 +93,8 @@ async def open_server(
             f"binding {bind!r} with no token would let anyone on the network read and write; "
             "pass a token, or allow_anonymous=True"
         )
+    if getattr(ssl_context, "verify_mode", None) != ssl.CERT_REQUIRED:
+        authorizer.check_lending(api.backend)
     settings = ServerSettings(
         ssl_context=ssl_context,
         max_connections=api.limits.max_connections,

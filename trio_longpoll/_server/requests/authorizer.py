@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from enum import Enum
 from hmac import compare_digest
 
+from ..._core.backend import Backend
 from ..._http.heads import Headers
 from ..._http.hosts import cannot_be_rebound
 from ..._http.refusal import Refusal
@@ -64,7 +65,7 @@ class Authorizer:
             raise TypeError(f"allow_origins must be a list: use [{allow_origins!r}]")
         self._origins = frozenset(map(_check_origin, allow_origins))
         self._tokenless = token is None and read_token is None and access is None
-        #: Whether only this machine may call.
+        #: Whether only this machine may call: there is no token, and no one has said that is meant.
         self.loopback_only = self._tokenless and not allow_anonymous
         self.named = TokenTable({}) if access is None else table_of(access)
         self.check_grants(self.named.grants)
@@ -80,6 +81,14 @@ class Authorizer:
                     f"the token of {grants[digest].name!r} is also the server's {argument}, "
                     "which its prefixes would not limit; give it one of its own"
                 )
+
+    def check_lending(self, backend: Backend) -> None:
+        """Raise ValueError if callers with no token would get the use of a source's credentials."""
+        if self.loopback_only and backend.has_credentials:
+            raise ValueError(
+                "this source has a token, a password or an ssl_context, which a server with no "
+                "token would lend to anyone on this machine; pass a token, or allow_anonymous=True"
+            )
 
     def check(self, call: RouteCall, right: Right) -> None:
         """Set the call's caller, or raise a Refusal if it lacks the right. Add any CORS headers."""

@@ -74,7 +74,7 @@ def claim(database: Path) -> Iterator[None]:
     """
     path = beside(database, "lock")
     in_use = StoreError(
-        f"{database} is in use by another open_sqlite or `serve --data`; "
+        f"{database} is in use by another open_sqlite or `serve`; "
         "to share it, run one server of it and connect clients to that"
     )
     if HAS_OFD_LOCKS and sys.platform == "linux":

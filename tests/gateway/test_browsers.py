@@ -1,4 +1,4 @@
-"""A page on another origin, calling a gateway that has API keys."""
+"""A page on another origin, calling a gateway."""
 
 import pytest
 
@@ -47,9 +47,32 @@ async def test_a_page_can_read_the_gateways_own_answers_and_a_replica_decides_fo
     assert not passed.all("access-control-allow-origin")
 
 
-async def test_a_gateway_with_no_key_allows_a_page_nothing_itself():
-    async with open_rig(echo, openai=True, fields={"models": ["m"]}) as rig:
-        for method, target in [("OPTIONS", "/x"), ("GET", "/v1/models"), ("GET", "/../x")]:
-            response = await rig.call(method, target, PREFLIGHT)
+@pytest.mark.parametrize("options", [{}, {"allow_anonymous": True, "replica_api_key": "secret"}])
+async def test_with_no_key_a_foreign_page_reaches_no_replica(options):
+    websocket = [ORIGIN, "Connection: upgrade", "Upgrade: websocket"]
+    async with open_rig(echo, **options) as rig:
+        for method, headers, body in [
+            ("POST", [ORIGIN], b"x"),
+            ("POST", ["Origin: null"], b"x"),
+            ("POST", [ORIGIN, "X-Forwarded-Host: shop.test"], b"x"),
+            ("GET", websocket, None),
+            ("OPTIONS", PREFLIGHT, None),
+        ]:
+            response = await rig.call(method, "/x", headers, body)
+            assert response.error == (403, "bad_origin") and b"--allow-origin" in response.body
             assert not response.all("access-control-allow-origin")
-    assert [seen.first for _, seen in rig.seen] == [("OPTIONS", b"/x")]
+    assert not rig.seen
+
+
+@pytest.mark.parametrize(
+    ("options", "headers"),
+    [
+        ({}, ["Origin: http://front.localhost"]),
+        ({"allow_origins": ["https://Shop.test/"]}, [ORIGIN]),
+        ({"allow_origins": ["*"]}, [ORIGIN]),
+        ({"trust_forwarded": True}, [ORIGIN, "X-Forwarded-Host: shop.test"]),
+    ],
+)
+async def test_with_no_key_its_own_pages_and_allowed_origins_may_call(options, headers):
+    async with open_rig(echo, **options) as rig:
+        assert (await rig.call("POST", "/x", headers, b"x")).body == b"x"

@@ -69,7 +69,7 @@ async def test_a_gateway_with_no_descriptors_left_blames_no_replica(network, mon
         monkeypatch.setattr(network, "connect", connect_callers_only)
         for _ in range(10):
             response = await rig.call()
-            assert response.error == (503, "overloaded") and b"open files" in response.body
+            assert response.error == (503, "overloaded") and b"no socket left" in response.body
             await trio.sleep(10)
             assert rig.statistics.replicas["a"].state == "usable"
         monkeypatch.undo()
@@ -144,7 +144,9 @@ async def test_a_token_that_the_state_server_refuses_ends_the_gateway():
                 await trio.sleep_forever()
 
 
-@pytest.mark.parametrize("permission", [{"api_keys": ["k"]}, {"allow_anonymous": True}])
+@pytest.mark.parametrize(
+    "permission", [{"api_keys": ["k"], "allow_plaintext": True}, {"allow_anonymous": True}]
+)
 async def test_another_address_than_loopback_needs_a_key_or_consent(network, permission):
     async with open_host() as host:  # The network is in memory, so nothing is exposed.
         with pytest.raises(ValueError, match="with no API key"):

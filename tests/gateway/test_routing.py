@@ -76,7 +76,7 @@ async def test_only_a_safe_request_outlives_its_replica(method, allowed, status,
     async with open_rig(handler, handler, idempotent_methods=allowed) as rig:
         response = await rig.call(method, body=b"x")
     assert (response.status, len(rig.seen)) == (status, 2 if status == 200 else 1)
-    assert status == 200 or "connection closed" in response.json["detail"]
+    assert status == 200 or "was lost" in response.json["detail"]
 
 
 async def test_any_request_goes_round_a_replica_that_takes_no_connection(network):
@@ -86,11 +86,11 @@ async def test_any_request_goes_round_a_replica_that_takes_no_connection(network
         assert {(await rig.call("POST", body=b"x")).status for _ in range(20)} == {200}
 
 
-async def test_with_no_replica_the_caller_gets_503_and_the_reason():
+async def test_with_no_replica_the_caller_gets_503_and_the_log_the_reason(caplog):
     async with open_rig() as rig:
         response = await rig.call()
     assert response.error == (503, "no_replica") and response.all("retry-after") == ["1"]
-    assert "none is listed under 'replicas/s/'" in response.json["detail"]
+    assert "none is listed under 'replicas/s/'" in caplog.text
 
 
 @pytest.mark.parametrize("limit", ["reply_timeout", "attempt_timeout"])
@@ -98,7 +98,7 @@ async def test_a_replica_that_hangs_gives_504_and_its_work_is_cancelled(limit):
     async with open_rig(hang, **{limit: 2}) as rig:
         with trio.fail_after(2.1):
             response = await rig.call("POST", body=b"x")
-        assert response.error == (504, limit) and "'a'" in response.json["detail"]
+        assert response.error == (504, limit) and limit in response.json["detail"]
         await trio.sleep(1)
         assert rig.running == rig.statistics.in_flight == 0
 

@@ -14,9 +14,10 @@ import trio
 
 from .._core.source import Source
 from .._core.tasks.nursery import open_hidden_nursery
-from .._gateway.fixed import open_fixed_replicas
-from .._gateway.opening import open_gateway, server_of
-from .._http.hosts import is_loopback
+from .._gateway.fixed import DNS_SCHEME, open_fixed_replicas
+from .._gateway.opening import open_gateway, open_to_anyone, server_of
+from .._http.credentials import refuse_plaintext
+from .._http.endpoint import Endpoint
 from .._routing.opening import open_router
 from .._routing.policies.affinity import ConsistentHash, ModelAffinity
 from .._routing.policies.balancing import PeakEWMA, RandomChoice, RoundRobin
@@ -63,7 +64,8 @@ ROUTING = {
 }
 PASSED_ON = (
     *("bind", "port", "allow_anonymous", "openai", "access_log", "trust_forwarded", "rewrite_host"),
-    *("key_header", "model_header", "priority_header", "fail_fast", *LIMITS, *ROUTING),
+    *("key_header", "model_header", "priority_header", "fail_fast", "allow_plaintext"),
+    *(*LIMITS, *ROUTING),
 )
 
 
@@ -126,11 +128,13 @@ def _read_routes(options: Namespace) -> dict[str, str]:
 def _read_arguments(options: Namespace, routes: dict[str, str]) -> dict[str, Any]:
     # An empty key stays one, and is refused: an unset shell variable must not open the gateway.
     keys = options.api_key or ([] if (given := variable("API_KEY")) is None else given.split(","))
-    if not (keys or options.allow_anonymous or is_loopback(options.bind)):
-        raise ValueError(
-            f"binding {options.bind!r} with no API key would let anyone on the network call the "
-            "replicas; set TRIO_LONGPOLL_API_KEY, or pass --allow-anonymous"
-        )
+    if options.replica_tls_cert and not (keys or options.allow_anonymous or options.tls_client_ca):
+        raise open_to_anyone("--replica-tls-cert", "on this machine use that certificate")
+    replica_api_key = options.replica_api_key or variable("REPLICA_API_KEY") or None
+    for url in options.replica if replica_api_key else ():
+        to = Endpoint.parse(url.removeprefix(DNS_SCHEME))
+        allowed = options.allow_plaintext
+        refuse_plaintext("the replicas' key", to.host, tls=to.tls, allow_plaintext=allowed)
     arguments = {name: getattr(options, name) for name in PASSED_ON}
     if (balance := POLICIES[options.policy]) is not None:
         arguments["policy"] = {
@@ -141,7 +145,8 @@ def _read_arguments(options: Namespace, routes: dict[str, str]) -> dict[str, Any
     return arguments | {
         "api_keys": keys,
         "ssl_context": server_context(options.tls_cert, options.tls_key, options.tls_client_ca),
-        "replica_api_key": options.replica_api_key or variable("REPLICA_API_KEY") or None,
+        "allow_origins": options.allow_origin,
+        "replica_api_key": replica_api_key,
         "replica_ssl_context": client_context(
             options.replica_tls_ca,
             options.replica_tls_cert,
@@ -213,8 +218,11 @@ def _add_flags(parser: argparse.ArgumentParser) -> None:
 
     group = parser.add_argument_group("callers")
     add_list(group, "--api-key", "KEY", "require it (default: $TRIO_LONGPOLL_API_KEY)")
+    add_list(group, "--allow-origin", "ORIGIN", "with no key, let web pages from there call")
     add = group.add_argument
     add("--allow-anonymous", action="store_true", help="serve any machine and name with no key")
+    plain = "let keys and tokens cross the network without TLS"
+    add("--allow-plaintext", action="store_true", help=plain, **shared)
     add("--tls-cert", metavar="FILE", help="serve HTTPS with this certificate chain", **shared)
     add("--tls-key", metavar="FILE", help="its key, unless the chain's file has it", **shared)
     add("--tls-client-ca", metavar="FILE", help="require client certificates from this authority")

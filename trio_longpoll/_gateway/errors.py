@@ -1,5 +1,7 @@
 """The errors that the gateway itself answers with."""
 
+import secrets
+
 import trio
 
 from .._http.heads import Headers
@@ -22,17 +24,31 @@ ROUTING_ERRORS = (
 
 
 class GatewayError(Exception):
-    """A request that the gateway answers with an error. ``code`` names the cause for programs."""
+    """A request that the gateway answers with an error.
 
-    def __init__(self, status: int, code: str, detail: str, headers: Headers = ()) -> None:
+    Args:
+        code: Names the cause, for programs.
+        detail: Tells the caller the cause. It must name no replica.
+        private: The rest, for the log, where ``request_id`` finds it.
+    """
+
+    def __init__(
+        self, status: int, code: str, detail: str, headers: Headers = (), *, private: str = ""
+    ) -> None:
         super().__init__(detail)
         self.status = status
         self.code = code
-        self.headers = [*headers, (b"retry-after", b"1")] if status == 503 else headers
+        self.private = private
+        self.request_id = secrets.token_hex(8)
+        self.headers = [*headers, (b"x-request-id", self.request_id.encode())]
+        if status == 503:
+            self.headers.append((b"retry-after", b"1"))
 
     def as_problem(self) -> tuple[Headers, bytes]:
         """The headers and the body, in the form of all our servers' errors."""
-        problem = Refusal(self.status, str(self), self.headers, code=self.code)
+        problem = Refusal(
+            self.status, str(self), self.headers, code=self.code, request_id=self.request_id
+        )
         return problem.headers, problem.body
 
 
@@ -45,8 +61,9 @@ def from_routing(error: Exception) -> GatewayError:
         case BackPressureError():
             return GatewayError(503, "overloaded", str(error))
         case NoReplicaError():
-            return GatewayError(503, "no_replica", str(error))
+            answer = 503, "no_replica", "no replica can take this request now"
         case trio.TooSlowError():
-            return GatewayError(504, "attempt_timeout", str(error))
+            answer = 504, "attempt_timeout", "the replica did not answer in time (attempt_timeout)"
         case _:
-            return GatewayError(502, "replica_lost", str(error))
+            answer = 502, "replica_lost", "the connection to the replica was lost"
+    return GatewayError(*answer, private=str(error))

@@ -7,6 +7,7 @@ from hashlib import sha256
 from .._http.exchange import Exchange
 from .._http.heads import HOP_BY_HOP, Headers, end_to_end, find_header
 from .._http.hosts import cannot_be_rebound
+from .._http.origins import Origins
 from .._wire.tokens import encode_token
 from ..transports.http._names import REPORT_HEADER, TOKEN_HEADER
 from .errors import GatewayError
@@ -47,6 +48,7 @@ class HeaderRules:
         *,
         tls: bool,
         local_names_only: bool,
+        origins: Origins,
         trust_forwarded: bool,
         rewrite_host: bool,
         takes_authorization: bool,
@@ -54,6 +56,7 @@ class HeaderRules:
     ) -> None:
         self._scheme = b"https" if tls else b"http"
         self._local_names_only = local_names_only
+        self.origins = origins
         #: The last Host that was accepted. Nearly every request has the same, and skips the check.
         self._good_host = b""
         self._trust_forwarded = trust_forwarded
@@ -85,6 +88,14 @@ class HeaderRules:
             )
             raise GatewayError(403, "bad_host", detail)
         self._good_host = host
+
+    def check_origin(self, headers: Headers) -> None:
+        """Raise GatewayError for a request from a web page that may not call with no key."""
+        if (origin := find_header(headers, b"origin")) is not None:
+            public = self._trust_forwarded and find_header(headers, b"x-forwarded-host")
+            host = public or find_header(headers, b"host") or b""
+            if why := self.origins.why_refused(origin.decode("latin-1"), host.decode("latin-1")):
+                raise GatewayError(403, "bad_origin", why)
 
     def encode(self, exchange: Exchange, headers: Headers) -> tuple[bytes, bool]:
         """The header lines for the replica, without the framing, and whether Host is among them.

@@ -14,11 +14,13 @@ from .._core.arguments import check_seconds
 from .._core.source import Source
 from .._core.tasks.nursery import open_hidden_nursery
 from .._http import server as http
+from .._http.credentials import refuse_plaintext
 from .._http.hosts import is_loopback
+from .._http.origins import Origins
 from .._routing.opening import open_router
 from .._routing.policies.policy import Policy
 from .._routing.replica import check_count
-from .._routing.router import Router
+from .._routing.router import Router, wait_for_membership
 from .._routing.statistics import RouterStatistics
 from ..transports.http._names import IDLE_SECONDS
 from .headers import APIKeys, HeaderRules
@@ -26,6 +28,9 @@ from .paths import Routes
 from .proxy import Proxy
 from .settings import GatewaySettings, header_name, with_safe_methods
 from .upstream import UpstreamTransport
+
+#: How long opening waits for a source to list the replicas. It may be down, and come later.
+OPENING_SECONDS = 1.0
 
 
 @final
@@ -72,6 +77,8 @@ async def open_gateway(
     port: int = 8000,
     api_keys: Iterable[str] = (),
     allow_anonymous: bool = False,
+    allow_origins: Iterable[str] = (),
+    allow_plaintext: bool = False,
     ssl_context: ssl.SSLContext | None = None,
     openai: bool = False,
     key_header: str | None = None,
@@ -105,7 +112,10 @@ async def open_gateway(
         bind: The address to listen on. Any but loopback needs ``api_keys`` or ``allow_anonymous``.
         port: 0 picks a free one; see :attr:`Gateway.url`.
         api_keys: Callers must send one as ``Authorization: Bearer KEY``. Replicas do not see it.
-        allow_anonymous: With no key, listen on any address and answer to any name all the same.
+        allow_anonymous: With no key, still listen on any address, answer to any name, and use
+            ``replica_api_key`` on the callers' behalf.
+        allow_origins: With no key, the web origins whose pages may call, or ``"*"`` for all.
+        allow_plaintext: Let keys cross the network without TLS, from callers and to replicas.
         ssl_context: Serve HTTPS.
         openai: Route by the model and the prompt in a request's body, and answer ``/v1/models``.
         key_header: The header whose value is a call's ``key``.
@@ -134,11 +144,17 @@ async def open_gateway(
         TypeError, ValueError: An argument is wrong.
     """
     paths, keys = Routes(routes), APIKeys(api_keys)
-    if not (keys.required or allow_anonymous) and isinstance(bind, str) and not is_loopback(bind):
-        raise ValueError(
-            f"binding {bind!r} with no API key would let anyone on the network call the replicas; "
-            "pass api_keys, or allow_anonymous=True"
-        )
+    if keys.required and isinstance(bind, str):
+        tls = ssl_context is not None
+        refuse_plaintext("callers' API keys", bind, tls=tls, allow_plaintext=allow_plaintext)
+    elif not allow_anonymous and isinstance(bind, str) and not is_loopback(bind):
+        raise open_to_anyone(f"binding {bind!r}", "on the network call the replicas")
+    elif (
+        not allow_anonymous
+        and replica_api_key is not None
+        and not asks_for_certificates(ssl_context)
+    ):
+        raise open_to_anyone("a key for the replicas", "on this machine use that key")
     settings = GatewaySettings(
         openai=openai,
         key_header=header_name(key_header, "key_header"),
@@ -156,13 +172,17 @@ async def open_gateway(
         tls=ssl_context is not None,
         # A page under a rebound name would not accept the gateway's certificate.
         local_names_only=not (keys.required or allow_anonymous or trust_forwarded or ssl_context),
+        origins=Origins(allow_origins),
         trust_forwarded=trust_forwarded,
         rewrite_host=rewrite_host,
         takes_authorization=keys.required,
         replica_api_key=replica_api_key,
     )
     transport = UpstreamTransport(
-        replica_ssl_context, replica_connect_timeout, replica_idle_timeout
+        replica_ssl_context,
+        replica_connect_timeout,
+        replica_idle_timeout,
+        needs_tls=replica_api_key is not None and not allow_plaintext,
     )
     listening = http.ServerSettings(
         ssl_context=ssl_context,
@@ -186,6 +206,10 @@ async def open_gateway(
                     )
                     for name in paths.services
                 }
+                # A token that may not read what a router needs ends the gateway before it listens.
+                with trio.move_on_after(OPENING_SECONDS):
+                    for router in routers.values():
+                        await wait_for_membership(router)
                 proxy = Proxy(paths, routers, settings, keys, rules)
                 how = attrs.evolve(listening, refuse_when_full=proxy.turn_away)
                 async with http.open_http_server(proxy.handle, bind, port, how) as server:
@@ -199,6 +223,17 @@ async def open_gateway(
             yield await nursery.start(serve)
         finally:
             left.set()
+
+
+def asks_for_certificates(context: ssl.SSLContext | None) -> bool:
+    return getattr(context, "verify_mode", None) == ssl.CERT_REQUIRED
+
+
+def open_to_anyone(doing: str, what: str) -> ValueError:
+    return ValueError(
+        f"{doing} with no API key would let anyone {what}; pass api_keys (set "
+        "TRIO_LONGPOLL_API_KEY), or allow_anonymous=True (--allow-anonymous)"
+    )
 
 
 def _check_names(router_options: dict[str, Any]) -> dict[str, Any]:

@@ -168,7 +168,8 @@ class ProxiedRequest:
                 raise upstream.lost(error) from error
             if (attempt := self.call.attempt) and attempt.member.connection is upstream:
                 attempt.end_without_verdict()
-            raise GatewayError(503, "overloaded", f"the gateway {error}") from None
+            detail = "the gateway has no socket left to connect with"
+            raise GatewayError(503, "overloaded", detail, private=str(error)) from None
         connection.on_interim, connection.is_last_request = self._pass_interim, is_last
         try:
             try:
@@ -300,8 +301,9 @@ class ProxiedRequest:
         if self.call.attempt is None and not self.call.retries:
             service = self._dispatcher.table.service
             return GatewayError(503, "overloaded", f"no replica of {service!r} had room {waited}")
+        which = f"it was replica {self.replica!r}"
         if self.status or (upload is not None and upload.is_under_way):
-            detail = f"nothing has moved to or from replica {self.replica!r} {stalled}"
-            return GatewayError(504, "stall_timeout", detail)
-        detail = f"replica {self.replica!r} did not answer {waited}"
-        return GatewayError(504, "reply_timeout", detail)
+            detail = f"nothing has moved to or from the replica {stalled}"
+            return GatewayError(504, "stall_timeout", detail, private=which)
+        detail = f"the replica did not answer {waited}"
+        return GatewayError(504, "reply_timeout", detail, private=which)

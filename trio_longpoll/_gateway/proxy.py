@@ -100,6 +100,8 @@ class Proxy:
                 await exchange.respond(204, permission)
                 return
             self._keys.check(exchange.headers)
+        else:
+            self._rules.check_origin(exchange.headers)
         if exchange.method in ("OPTIONS", "TRACE") and await _answer_last_hop(exchange, request):
             return
         dispatcher = self._dispatchers[self._routes.find(exchange.path)]
@@ -161,10 +163,13 @@ class Proxy:
         self, exchange: Exchange, request: ProxiedRequest, error: GatewayError
     ) -> None:
         self._errors[error.code] += 1
+        if error.private or exchange.started:
+            what = "has broken off" if exchange.started else f"gets {error.status}"
+            logger.warning(
+                "request %s %s: %s; %s", error.request_id, what, str(error), error.private
+            )
         if exchange.started:
-            # Returning with the response unfinished cuts the connection, which tells the caller.
-            logger.warning("a response has broken off: %s", error)
-            return
+            return  # With the response unfinished, this cuts the connection, and the caller knows.
         if self._settings.openai and openai_api.is_api_path(exchange.path):
             headers, body = openai_api.encode_error(error)
         else:
@@ -180,7 +185,8 @@ class Proxy:
         body: bytes,
     ) -> None:
         """Send a response of the gateway's own."""
-        if self._keys.required and find_header(exchange.headers, b"origin"):
+        origin = find_header(exchange.headers, b"origin")
+        if origin and (self._keys.required or origin.decode("latin-1") in self._rules.origins):
             headers = [*headers, *cors.READABLE]
         request.status, request.sent_bytes = status, len(body)
         await exchange.respond(status, headers, body)

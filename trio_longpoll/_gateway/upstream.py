@@ -15,6 +15,7 @@ import trio
 from .._core.arguments import check_seconds
 from .._core.tasks.nursery import open_hidden_nursery
 from .._http.connection import Connection, ConnectionFailedError
+from .._http.credentials import refuse_plaintext
 from .._http.endpoint import Endpoint
 from .._http.exchange import Exchange
 from .._http.heads import Headers
@@ -83,11 +84,17 @@ class UpstreamTransport:
     """Makes an :class:`Upstream` for each replica."""
 
     def __init__(
-        self, ssl_context: ssl.SSLContext | None, connect_timeout: float, idle_timeout: float
+        self,
+        ssl_context: ssl.SSLContext | None,
+        connect_timeout: float,
+        idle_timeout: float,
+        *,
+        needs_tls: bool,
     ) -> None:
         if not isinstance(ssl_context, ssl.SSLContext | None):
             raise TypeError(f"replica_ssl_context must be an ssl.SSLContext, not {ssl_context!r}")
         self._ssl_context = ssl_context
+        self._needs_tls = needs_tls
         self._timeouts: dict[str, Any] = {
             "connect_timeout": check_seconds(connect_timeout, "replica_connect_timeout"),
             "idle_timeout": check_seconds(idle_timeout, "replica_idle_timeout"),
@@ -96,6 +103,10 @@ class UpstreamTransport:
     @asynccontextmanager
     async def connect(self, replica: Replica, /) -> AsyncIterator[Upstream]:
         endpoint = named = Endpoint.parse(replica.address)
+        if self._needs_tls:
+            refuse_plaintext(
+                "the replicas' key", endpoint.host, tls=endpoint.tls, allow_plaintext=False
+            )
         name = replica.metadata.get(SERVER_NAME) if isinstance(replica.metadata, Mapping) else None
         if isinstance(name, str):
             named = Endpoint.parse(str(Endpoint(endpoint.tls, name, endpoint.port)))

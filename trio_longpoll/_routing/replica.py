@@ -9,6 +9,7 @@ import attrs
 
 from .._core.source import Source
 from .._core.tasks.guard import refuse_asyncio
+from .._http.credentials import hide_password
 
 
 def check_text(text: object, argument: str) -> str:
@@ -70,7 +71,7 @@ class Replica:
     """
 
     id: str
-    address: str
+    address: str = attrs.field(repr=lambda address: repr(hide_password(address)))
     max_ongoing_requests: int = attrs.field(default=100, kw_only=True)
     weight: float = attrs.field(default=1, kw_only=True)
     node: str | None = attrs.field(default=None, kw_only=True)

@@ -235,3 +235,7 @@ class Router(Generic[RequestT, ResponseT, ChunkT]):
 def dispatcher_of(router: Router[Any, Any, Any]) -> Dispatcher:
     """The private half of a router, for the rest of the package."""
     return router._dispatcher  # noqa: SLF001
+
+
+async def wait_for_membership(router: Router[Any, Any, Any]) -> None:
+    await router._membership.wait()  # noqa: SLF001

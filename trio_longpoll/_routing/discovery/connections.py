@@ -10,6 +10,7 @@ import trio
 
 from ..._core.tasks.alarm import Alarm
 from ..._core.tasks.backoff import Backoff
+from ..._http.credentials import hide_password
 from ..events import RouterEvent
 from ..replicas import outages
 from ..replicas.member import Member
@@ -50,7 +51,9 @@ class Connector:
                 reason = f"no connection within {seconds:g} s (probe_timeout)"
                 seconds = max(seconds, min(2 * seconds, LONGEST_CONNECT_SECONDS))
             except Exception as error:
-                reason = f"cannot connect to {member.replica.address!r}: {error!r}"
+                address = member.replica.address
+                reason = f"cannot connect to {hide_password(address)!r}: {error!r}"
+                reason = reason.replace(address, hide_password(address))
                 if not self._wanted:
                     logger.exception("closing the connection to %r failed", member.replica.id)
             table.connected(member, None)

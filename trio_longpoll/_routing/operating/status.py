@@ -13,6 +13,7 @@ import attrs
 import msgspec
 
 from ..._core.tasks.slices import SLICE, Steps
+from ..._http.credentials import hide_password
 from ..replica import Replica, from_record, prefix_of
 from .reports import RouterReport, read_report, reports_prefix
 from .service_settings import ServiceSettings, read_settings, settings_key
@@ -190,7 +191,7 @@ class _Service:
             latency=seen.latency,
         )
         if isinstance(record, Replica):
-            status.address, status.version = record.address, record.version
+            status.address, status.version = hide_password(record.address), record.version
             status.zone, status.node = record.zone, record.node
             status.capacity = record.max_ongoing_requests
         return status

@@ -74,8 +74,8 @@ FAULTS = [
     Fault(
         "let a page read the answers of a gateway with no key",
         "_gateway/proxy.py",
-        "if self._keys.required and find_header",
-        "if find_header",
+        "(self._keys.required or origin",
+        "(True or origin",
         "tests/gateway/test_browsers.py",
     ),
     Fault(

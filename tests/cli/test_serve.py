@@ -261,8 +261,10 @@ async def test_serve_follows_an_access_file_and_logs_writes_at_any_level(tmp_pat
             listener = client.listen("shop/a")
             await listener.receive()
             file.write_text("# No one.")
-            with pytest.raises(AuthError, match="401"), trio.fail_after(60):
-                await listener.receive()
+            with trio.fail_after(60):
+                await client.connected.wait_value(False)
+            with pytest.raises(AuthError, match="401"):
+                await client.publish({"shop/a": "secret"})
         child.process.terminate()
         code, log = await finish(child)
     assert code == 0 and "shop set ['shop/a']" in log and "secret" not in log

@@ -99,22 +99,12 @@ async def test_a_cache_from_a_wider_grant_loses_what_is_now_refused(host, tmp_pa
     assert set(state_in(tmp_path / "cache")) == {"a"}
 
 
-async def test_a_withdrawn_token_stops_the_feed(network, host, mode):
-    access = Access(reading("a"))
-    async with limited(host, access, mode=mode) as client:
-        listener = client.listen("a")
-        await listener.receive()
-        access.replace({})
-        with pytest.raises(AuthError, match="401"), trio.fail_after(5):
-            await listener.receive()
-
-
 @pytest.mark.parametrize("write", [[], ["replicas/"]])
-async def test_a_router_routes_without_its_settings_and_reports(network, host, mode, write):
+async def test_a_router_routes_while_it_may_not_report(network, host, mode, write):
     async def echo(request):
         return request
 
-    access = Access(reading("replicas/s/", write=write))
+    access = Access(reading("replicas/s/", "_services/s", write=write))
     async with (
         limited(host, access, mode=mode) as client,
         open_router(client, "s", LocalTransport({"here": echo}), report=True) as router,

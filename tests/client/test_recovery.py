@@ -182,13 +182,10 @@ async def test_a_wrong_token_reaches_the_application_with_no_retry(network, nurs
             await client.publish({"a": 1})
 
 
-async def test_a_withdrawn_token_ends_the_block_if_no_one_has_heard(network, nursery, mode):
-    server = await Restartable(nursery, token="old").start()
+async def test_a_wrong_token_ends_the_block_if_no_one_has_heard(network, nursery, mode):
+    server = await Restartable(nursery, token="right").start()
     with pytest.raises(AuthError):  # noqa: PT012
-        async with open_client(server.url, token="old", mode=mode) as client:
-            await client.listen("a").receive()
-            await server.stop()
-            await server.start(token="new")
+        async with open_client(server.url, token="wrong", mode=mode) as client:
             await trio.sleep(10)
             assert not client.connected.value
 
@@ -211,7 +208,7 @@ async def test_a_server_that_shuts_down_says_so_and_ends_at_once(server, mode, c
         await server.stop()
         await client.connected.wait_value(False)
         assert trio.current_time() == 1
-        assert "shutting down" in caplog.text
+        assert {"stream": "to reconnect", "poll": "shutting down"}[mode] in caplog.text
 
 
 async def test_failover_to_a_server_that_lags_takes_no_key_back(server, network, nursery, mode):

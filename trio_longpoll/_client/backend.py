@@ -11,12 +11,13 @@ from .._core.errors import AuthError, SourceUnavailableError
 from .._core.listening.topics import Name
 from .._core.state.batch import Batch
 from .._core.tasks.slices import in_slices
+from .._http.failover import AccessLostError
 from .._wire.batches import decode_batch
 from .._wire.messages import Granted, LeaseRequest, Names, Published, PublishRequest
 from .._wire.values import BadJSONError, encode, encode_sliced
 from .follower import Follower
 from .interest import Interest
-from .replies import BadRequestError, ForbiddenError
+from .replies import BadRequestError, ForbiddenError, UnknownTokenError
 from .servers import Servers
 
 T = TypeVar("T")
@@ -29,6 +30,7 @@ class ClientBackend(Backend):
         super().__init__("client")
         self._servers = servers
         self._max_batch_bytes = max_batch_bytes
+        self._has_written = False
         self.hub.demand = self.interest = Interest(self.hub, linger)
         self.follower = Follower(
             self.hub, self.interest, servers, mode, max_batch_bytes, self.renew_leases_now
@@ -96,14 +98,8 @@ class ClientBackend(Backend):
                 lambda server, turn: server.call(turn, method, path, body, type),
                 repeatable=repeatable,
             )
-        except ForbiddenError as error:
-            if self.interest.holds_everything:  # A relay's callers must not learn its own grant.
-                what = repr(error.names[0].text) if error.names else "any key"
-                raise AuthError(f"the relay's own token does not cover {what}") from None
-            raise AuthError(str(error)) from None
-        except AuthError:
-            self.hub.failure_raised = True  # The caller knows now; the block need not say it too.
-            raise
+        except AuthError as error:
+            raise self._refusal(error) from None
         except BadRequestError as error:
             if self.interest.holds_everything:  # The relay found nothing wrong with the request.
                 raise SourceUnavailableError(str(error)) from None
@@ -111,7 +107,23 @@ class ClientBackend(Backend):
         # A server is there, whatever the feed last found.
         self.interest.down = False
         self.follower.retry_now()
+        self._has_written = True
         return reply
+
+    def _refusal(self, error: AuthError) -> AuthError:
+        """What to tell a caller whose write was refused."""
+        message = str(error)
+        if not isinstance(error, ForbiddenError):
+            self.hub.failure_raised = True  # The caller knows now; the block need not say it too.
+        elif self.interest.holds_everything:  # A relay's callers must not learn its own grant.
+            what = repr(error.names[0].text) if error.names else "any key"
+            message = f"the relay's own token does not cover {what}"
+        if isinstance(error, UnknownTokenError):
+            was_good = self._has_written or self.follower.has_connected
+        else:
+            # A refusal that names keys says only that this write is outside the grant.
+            was_good = self._has_written and not (isinstance(error, ForbiddenError) and error.names)
+        return AccessLostError(message) if was_good else AuthError(message)
 
 
 async def _encode_publish(publish: Publish, encoded: Mapping[str, bytes]) -> bytes:

@@ -55,8 +55,9 @@ async def open_client(
 
     It does not wait for a server. One feed carries all of its listeners, and reconnects by itself.
 
-    If a server refuses the token, the feed stops, and every listener raises :exc:`AuthError`. If
-    nothing in the block has been given that error by its end, the block raises it.
+    If the token is refused from the start, the feed stops, and every listener raises
+    :exc:`AuthError`. If nothing in the block has been given that error by its end, the block raises
+    it. If it is refused later, the client logs that, keeps its state as stale, and tries again.
 
     Args:
         urls: Servers of the same state, in order of preference. A URL may have a path.

@@ -65,12 +65,17 @@ class Follower:
         self._backoff = Backoff(0.5, 8.0)
         self._retry = Alarm()
         self._connected_at = self._heard_at = math.nan
+        self._refusal_logged = False
         #: When each server that has turned the feed away may be asked again.
         self._busy_until = dict.fromkeys(servers.all, -math.inf)
         #: The servers whose streams a proxy holds back, with the delays between checks of that.
         self._polled: dict[RemoteServer, Backoff] = {}
         servers.on_unanswered = self._note_unanswered
         hub.freshness.mark_stale(self.trouble)
+
+    @property
+    def has_connected(self) -> bool:
+        return not math.isnan(self._connected_at)
 
     def retry_now(self) -> None:
         """Cut a wait between attempts short."""
@@ -91,15 +96,12 @@ class Follower:
                 self._server = self._choose()
             try:
                 await self._visit_server(self._server)
-            except (AuthError, LimitError) as error:
-                if isinstance(error, ForbiddenError) and interest.note_forbidden(
-                    error.names, error.about
-                ):
-                    continue
-                if isinstance(error, AuthError) or not interest.note_limit(error):
+            except (*LOST, AuthError, LimitError) as error:
+                if not self._may_pass(error):
+                    if self._fail_listeners(error):
+                        continue
                     self._fail(error)
                     return
-            except LOST as error:
                 # A live feed waits at once, since all clients of its server have lost it together.
                 untried = 0 if interest.connected else untried - 1
                 self._lose(error, down=untried <= 0)
@@ -109,6 +111,25 @@ class Follower:
                     await self._retry.sleep_until(trio.current_time() + self._backoff.next_delay())
                 if (free_at := min(self._busy_until.values())) > trio.current_time():
                     await trio.sleep_until(free_at)
+
+    def _may_pass(self, error: Exception) -> bool:
+        """Whether to keep the last state and try again.
+
+        That goes for a token that was good and is now good for nothing, since the server may have
+        read an access file that was half written. A token that never was good is a mistake, which
+        the program must hear of.
+        """
+        if isinstance(error, ForbiddenError):
+            return self.has_connected and self._interest.has_lost_all(error.names)
+        if isinstance(error, AuthError):
+            return self.has_connected
+        return not isinstance(error, LimitError)
+
+    def _fail_listeners(self, error: Exception) -> bool:
+        """Fail only the listeners that a refusal is about. Return whether the feed can go on."""
+        if isinstance(error, ForbiddenError):
+            return self._interest.note_forbidden(error.names, error.about)
+        return isinstance(error, LimitError) and self._interest.note_limit(error)
 
     def _note_unanswered(self, server: RemoteServer, since: float) -> None:
         if server is self._server:
@@ -194,10 +215,11 @@ class Follower:
         self._live = server
         returned = not interest.connected
         if returned:
-            if not math.isnan(self._connected_at):
+            if self.has_connected:
                 hub.reconnects += 1
             self._connected_at = self._heard_at
             interest.connected, interest.down = True, False
+            self._refusal_logged = False
             cell_of(self.connected).set(True)
         if returned or message.batch.reset or (was_stale and not message.stale):
             self._on_return()
@@ -206,6 +228,8 @@ class Follower:
         interest = self._interest
         trouble = str(error)
         news = interest.connected or (not interest.down and trouble != self.trouble)
+        if isinstance(error, AuthError):  # The loss that came before it did not show this cause.
+            news, self._refusal_logged = not self._refusal_logged, True
         logger.log(logging.WARNING if news else logging.DEBUG, "%s; trying again", trouble)
         self.trouble = trouble
         self._hub.freshness.mark_stale(trouble)

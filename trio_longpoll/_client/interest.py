@@ -203,6 +203,11 @@ class Interest(Demand):
                 subscriber.close(error)
         return bool(add or drop) and not (self.holds_everything and add == [EVERYTHING])
 
+    def has_lost_all(self, forbidden: Iterable[Name]) -> bool:
+        """Whether the token may read nothing that the feed has carried or is adding."""
+        mirrored = set(self.mirrored)
+        return bool(mirrored) and mirrored | self._adding <= set(forbidden)
+
     def note_forbidden(self, names: Iterable[Name], explain: Callable[[Name], Exception]) -> bool:
         """The token may not read some names. Return whether the feed can go on without them.
 

@@ -28,6 +28,10 @@ class BadRequestError(ValueError):
     """A server has refused the arguments of a call."""
 
 
+class UnknownTokenError(AuthError):
+    """The server knows no such token, or needs one."""
+
+
 class ForbiddenError(AuthError):
     """The token is good, but its grant does not cover these names."""
 
@@ -59,7 +63,9 @@ async def read_error(endpoint: Endpoint, response: Connection) -> Exception:
 
     if problem.code == FORBIDDEN:
         return ForbiddenError(message, names_of(problem.keys, problem.prefixes))
-    if status in (401, 403):
+    if status == 401:
+        return UnknownTokenError(message)
+    if status == 403:
         return AuthError(message)
     if status == 413:
         return LimitError(message if ours else f"{message}; a proxy limits the size of requests")

@@ -152,7 +152,8 @@ class Sessions:
         ``first`` is the round that opened the stream, until its batch has come.
         """
         if event.name == b"shutdown":
-            raise SourceUnavailableError(f"{server} is shutting down")
+            # It may be stopping, or our token's access may have changed. The next attempt tells.
+            raise SourceUnavailableError(f"{server} has asked this client to reconnect")
         if event.name != b"message":
             return False
         if event.data is not None:
@@ -206,7 +207,9 @@ class Sessions:
                     break
             except ForbiddenError as error:
                 # The server has not taken the round, so the feed is as it was.
-                if not interest.note_forbidden(error.names, error.about):
+                if interest.has_lost_all(error.names) or not interest.note_forbidden(
+                    error.names, error.about
+                ):
                     break
             except (*LOST, AuthError):
                 break

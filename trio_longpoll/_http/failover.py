@@ -17,7 +17,7 @@ from typing import Generic, TypeVar
 
 import trio
 
-from .._core.errors import SourceUnavailableError
+from .._core.errors import AuthError, SourceUnavailableError
 from .._core.tasks.backoff import Backoff
 
 Peer = TypeVar("Peer")
@@ -37,6 +37,14 @@ class BusyError(SourceUnavailableError):
     def delay(self) -> float:
         """How long to stay away. Callers that were refused together must not return together."""
         return self.retry_after * random.uniform(1, 1.5)
+
+
+class AccessLostError(AuthError, SourceUnavailableError):
+    """Credentials that were good are refused.
+
+    That may pass, as when a server has read an access file that was half written. So it counts as
+    an outage too, and whatever waits for an absent source, such as a lease's renewal, tries again.
+    """
 
 
 class Turn:

@@ -7,6 +7,7 @@ import trustme
 
 from tests.stores.etcd.test_expiry import abandoned_lease, run_out, until_gone, watch_all
 from tests.stores.states import state_of, wait_for_state
+from tests.support.batches import until
 from tests.support.etcd import encoded, run_etcd
 from trio_longpoll import AuthError, SourceUnavailableError, open_etcd
 from trio_longpoll._core.source import backend_of
@@ -123,14 +124,22 @@ async def test_a_user_who_may_only_read_follows_but_cannot_publish(secure, names
         await wait_for_state(reader, {"b": 1})
 
 
-async def test_withdrawn_credentials_reach_the_listeners(
-    secure, namespace, open_as, frequent_checks
+async def test_a_source_whose_password_is_refused_later_goes_stale_and_recovers(
+    secure, namespace, open_as, frequent_checks, caplog
 ):
     async with open_as("READWRITE") as source, source.listen("a") as listener:
         await listener.receive()
         secure.call("auth/user/changepw", name=f"{namespace}READWRITE", password="changed")
-        with pytest.raises(AuthError), trio.fail_after(30):
-            await listener.receive()
+        await until(lambda: "authentication failed" in (source.statistics().stale_reason or ""))
+        assert caplog.text.count("authentication failed") == 1
+        with pytest.raises(AuthError) as caught:
+            await source.publish({"a": 1})
+        assert isinstance(caught.value, SourceUnavailableError)  # So that leases try again.
+        _, password = backend_of(source)._cluster._credentials
+        secure.call("auth/user/changepw", name=f"{namespace}READWRITE", password=password)
+        secure.put(f"{namespace}a", "2")
+        with trio.fail_after(30):
+            assert (await listener.receive()).changed["a"].value == 2
 
 
 async def test_credentials_do_no_harm_where_authentication_is_off(open_source):

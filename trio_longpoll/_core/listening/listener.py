@@ -46,7 +46,7 @@ class Listener(trio.abc.ReceiveChannel[Batch]):
 
         Raises:
             trio.ClosedResourceError: The listener or its source is closed.
-            AuthError: The server refuses the client's token.
+            AuthError: The client's token was never good, or does not cover what this watches.
             LimitError: The server or the client refuses to carry what this listener watches.
         """
         if get_ident() != self._thread:

@@ -9,7 +9,7 @@ from typing import TypeVar
 import trio
 
 from ..._core.errors import AuthError, SourceUnavailableError
-from ..._http.failover import Failover, Turn
+from ..._http.failover import AccessLostError, Failover, Turn
 from ..._http.pool import Connection
 from .member import EtcdMember, EtcdRequest, Watch
 from .messages import EtcdReply
@@ -33,7 +33,9 @@ class Cluster:
         self, members: Sequence[EtcdMember], credentials: tuple[str, str] | None, timeout: float
     ) -> None:
         first = random.randrange(len(members))  # This spreads servers over the members.
-        self.failover = Failover(members, timeout, name="etcd", first=first, final=(RefusedError,))
+        self.failover = Failover(
+            members, timeout, name="etcd", first=first, final=(RefusedError, AccessLostError)
+        )
         self._credentials = credentials
         self._token = ""
         # We log in before the first call rather than after a refusal. Without a token, etcd may
@@ -107,6 +109,10 @@ class Cluster:
                     reply = await member.call(connection, "auth/authenticate", request, "")
                 except TokenError:  # Authentication has been turned off.
                     self._token = ""
+                except AuthError as error:
+                    if self._token_due:  # The password has never been good.
+                        raise
+                    raise AccessLostError(str(error)) from None
                 except SourceUnavailableError as error:
                     error.maybe_applied = False  # That is about the caller's call, not this one.
                     raise

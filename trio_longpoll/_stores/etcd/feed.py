@@ -134,7 +134,7 @@ class EtcdFeed(Demand):
         self._progress.unpark_all()
 
     async def run(self) -> None:
-        start_over = False
+        start_over = refused = False
         try:
             while True:
                 try:
@@ -146,8 +146,11 @@ class EtcdFeed(Demand):
                     logger.warning("reading %r anew: %s", self._namespace.name, reason)
                     self.watchdog.doubt(f"reading etcd's {self._namespace.name!r} anew: {reason}")
                     start_over = True
-                except (SourceUnavailableError, MarkerMissingError) as error:
-                    level = logging.DEBUG if self._lost else logging.WARNING
+                except (SourceUnavailableError, AuthError) as error:
+                    # The user was good when the source opened, so a refusal may pass too.
+                    refused, was_refused = isinstance(error, AuthError), refused
+                    news = not self._lost or (refused and not was_refused)
+                    level = logging.WARNING if news else logging.DEBUG
                     logger.log(level, "lost the watch on %r: %s", self._namespace.name, error)
                     self.watchdog.doubt(str(error))
                     self._lost = True
@@ -155,7 +158,7 @@ class EtcdFeed(Demand):
                 await self._retry_alarm.sleep_until(
                     trio.current_time() + self._backoff.next_delay()
                 )
-        except (AuthError, StoreError) as error:
+        except StoreError as error:
             self._hub.fail(error)
         finally:
             self._progress.unpark_all()

@@ -234,7 +234,7 @@ async def open_etcd(
 
     Raises:
         SourceUnavailableError: No member answered within ``timeout``.
-        AuthError: etcd refuses the user. If that happens later, listeners raise it.
+        AuthError: etcd refuses the user. If it does so later, the source goes stale, and retries.
         StoreError: The namespace has a newer format, or is something else's.
     """
     endpoints = [Endpoint.parse(url) for url in urls]

@@ -56,11 +56,11 @@ def family(manner):
 
 
 def abrupt():
-    """Answers a GET once a line comes on standard input. SIGTERM ends it in mid-request."""
+    """Answers /work once a line comes on standard input. SIGTERM ends it in mid-request."""
 
     def answer(connection):
         with connection:
-            if (request := connection.recv(65536)).startswith(b"GET"):
+            if (request := connection.recv(65536)).startswith(b"GET /work"):
                 say("working")
                 sys.stdin.readline()
             if request:
@@ -69,6 +69,11 @@ def abrupt():
     with listen() as listener:
         while True:
             threading.Thread(target=answer, args=listener.accept()[:1], daemon=True).start()
+
+
+def variables():
+    """Prints the names of its variables, and ends."""
+    say(*os.environ)
 
 
 def grpc_health():

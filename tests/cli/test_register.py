@@ -162,7 +162,7 @@ async def test_a_running_server_is_listed_while_it_takes_connections(server, cha
 
 async def test_it_waits_for_a_state_server_that_is_not_up_yet():
     port = free_port()
-    arguments = ("--timeout=0.5", "--ttl=2", "--", *PROGRAM, "plain")
+    arguments = ("--timeout=0.5", "--ttl=2", "--drain-timeout=0.5", "--", *PROGRAM, "plain")
     async with open_register(f"http://127.0.0.1:{port}", TCP, *arguments) as child:
         await read_log_until(child, "waiting for the source")
         async with open_host() as host, open_server(host, port=port):
@@ -170,7 +170,7 @@ async def test_it_waits_for_a_state_server_that_is_not_up_yet():
             assert (await host.get(KEY)).changed
         child.process.terminate()
         code, log = await finish(child)
-    assert code == 7 and "cannot tell whether routers still use the server" in log
+    assert code == 7 and "(--drain-timeout)" in log
     assert "could not unlist 'a'" in log and "unlisted" not in log
 
 
@@ -217,33 +217,6 @@ async def test_the_server_runs_on_for_the_whole_delay(server, changes):
         child.process.terminate()
         await read_log_until(child, "exited with code 7")
         assert time.monotonic() - signalled_at >= 1
-
-
-async def test_a_call_under_way_is_finished_before_the_server_is_stopped(server, host, changes):
-    async def wait_for_report(wanted):
-        async for batch in reports:
-            if any(wanted(each.value.get("replicas", {})) for each in batch.changed.values()):
-                return
-
-    async def let_it_finish():
-        assert await child.read_line() == "working"
-        await wait_for_report(lambda replicas: "a" in replicas)
-        child.process.terminate()
-        await read_log_until(child, "waiting for 1 router")
-        await child.process.stdin.send_all(b"\n")
-
-    arguments = ("--", *PROGRAM, "abrupt")
-    async with open_register(server.url, HTTP, *arguments, stdin=subprocess.PIPE) as child:
-        await changes()
-        async with (
-            open_router(host, "s", HTTPTransport(), report=True) as router,
-            host.listen(prefixes=["_routers/"]) as reports,
-            trio.open_nursery() as nursery,
-        ):
-            nursery.start_soon(let_it_finish)
-            assert (await router.call(Request("GET", "/"))).body == b"done"
-            code, log = await finish(child)
-    assert code == 128 + signal.SIGTERM and "--drain-timeout" not in log
 
 
 @pytest.mark.parametrize(

@@ -11,14 +11,12 @@ import trustme
 from grpc_health.v1 import health, health_pb2_grpc
 
 from tests.transports.grpc.servers import run_server
-from trio_longpoll import Replica, SourceUnavailableError, open_host, open_server
+from trio_longpoll import Replica, SourceUnavailableError, open_host, open_server, register
 from trio_longpoll._cli.sidecar.checks import parse_check
 from trio_longpoll._cli.sidecar.listing import Checker, ServerListing
-from trio_longpoll._cli.sidecar.routers import wait_for_routers
 from trio_longpoll._core.source import backend_of
 
 KEY = "replicas/s/a"
-USING = {"format": 1, "replicas": {"a": {}}}
 
 
 async def test_only_failures_in_a_row_unlist_and_silence_is_one(autojump_clock):
@@ -40,30 +38,6 @@ async def test_only_failures_in_a_row_unlist_and_silence_is_one(autojump_clock):
         await done.wait()
         nursery.cancel_scope.cancel()
     assert listed == [False] * 3 + [True] * 6 + [False] * 2 + [True] * 2
-
-
-@pytest.mark.parametrize(
-    ("change", "expected"),
-    [
-        ({"updates": {"_routers/s/1": {"format": 1, "replicas": {"b": {}}}}}, 5),
-        ({"remove": ["_routers/s/1"]}, 5),
-        ({"updates": {KEY: {"address": "a successor's"}}}, 5),
-        ({"updates": {"_routers/s/2": {"format": 1}}}, 30),
-    ],
-)
-async def test_the_wait_for_routers_ends_with_the_last_one(
-    autojump_clock, nursery, caplog, change, expected
-):
-    async def change_later():
-        await trio.sleep(5)
-        host.notify_changed(change.get("updates", {}), remove=change.get("remove", ()))
-
-    async with open_host() as host:
-        host.notify_changed({"_routers/s/1": USING, "_routers/s/bad": 1, "_routers/t/1": USING})
-        nursery.start_soon(change_later)
-        await wait_for_routers(host, "s", "a", 30)
-    assert trio.current_time() == expected
-    assert ("(--drain-timeout): 1" in caplog.text) == (expected == 30)
 
 
 @pytest.fixture
@@ -166,4 +140,22 @@ async def test_the_log_says_when_a_lost_record_is_put_back(autojump_clock, caplo
         await trio.sleep(30)
         assert (await host.get(KEY)).changed
         assert caplog.text.count(f"{KEY!r} is listed again") == 1
+        nursery.cancel_scope.cancel()
+
+
+async def test_a_server_that_recovers_leaves_its_id_to_a_successor(autojump_clock):
+    async def check():
+        return trouble
+
+    trouble = None
+    async with open_host() as host, trio.open_nursery() as nursery:
+        listing = ServerListing(host, "s", Replica("a", "old"), 10)
+        nursery.start_soon(listing.follow, Checker(check, 1, 5, 1))
+        await trio.sleep(5)
+        trouble = "sick"
+        await trio.sleep(5)
+        async with register(host, "s", Replica("a", "new")):
+            trouble = None
+            await trio.sleep(5)
+            assert (await host.get(KEY)).changed[KEY].value["address"] == "new"
         nursery.cancel_scope.cancel()

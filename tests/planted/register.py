@@ -21,16 +21,23 @@ FAULTS = [
     Fault(
         "stop a registered server before routers hear of its removal",
         "_cli/registering.py",
-        "listing.unlisted_at + options.drain_delay)",
-        "listing.unlisted_at)",
+        "listing.unlisted_at + options.drain_delay\n",
+        "listing.unlisted_at\n",
         f"{PROCESSES} -k whole_delay",
     ),
     Fault(
         "stop a registered server under a call that a router reports",
         "_cli/registering.py",
-        "if listing.was_listed and options.drain_timeout:",
+        "if listing.snapshot_id is None or not options.drain_timeout:",
+        "if True:",
+        "tests/cli/test_register_defaults.py -k under_way",
+    ),
+    Fault(
+        "take a lost report for a router that is done",
+        "_cli/sidecar/routers.py",
+        "if batch.reset or key in batch.expired:",
         "if False:",
-        f"{PROCESSES} -k under_way",
+        "tests/cli/test_register_stopping.py",
     ),
     Fault(
         "unlist a registered server for failed checks that are not in a row",
@@ -42,7 +49,7 @@ FAULTS = [
     Fault(
         "leave a sick server's record when ending its lease fails",
         "_cli/sidecar/listing.py",
-        "            await self.confirm_removal()\n",
+        "                await self.confirm_removal()\n",
         "",
         f"{PARTS} -k really_unlisted",
     ),

@@ -6,7 +6,13 @@ import trio
 import trio.testing
 
 from tests.support.serving import Restartable
-from trio_longpoll import BackPressureError, SourceUnavailableError, open_client, open_router
+from trio_longpoll import (
+    BackPressureError,
+    LimitError,
+    SourceUnavailableError,
+    open_client,
+    open_router,
+)
 from trio_longpoll._routing.operating.reports import read_report
 
 from .fleet import Fleet, only, open_fleet, spread
@@ -106,7 +112,7 @@ async def test_the_report_is_back_after_the_server_has_restarted(network, nurser
         assert await report_of(server.host)
 
 
-def lose_next_write(source, monkeypatch):
+def lose_next_write(source, monkeypatch, error=None):
     """Have one publish time out, as on a paused server. The channel gives a way to deliver it."""
     send, receive = trio.open_memory_channel(1)
     publish = type(source).publish
@@ -114,17 +120,18 @@ def lose_next_write(source, monkeypatch):
     async def lose(*arguments, **options):
         monkeypatch.setattr(type(source), "publish", publish)
         send.send_nowait(partial(publish, *arguments, **options))
-        raise SourceUnavailableError("no answer", maybe_applied=True)
+        raise error or SourceUnavailableError("no answer", maybe_applied=True)
 
     monkeypatch.setattr(type(source), "publish", lose)
     return receive
 
 
-async def test_a_report_outlasts_a_write_that_fails(autojump_clock, monkeypatch):
+@pytest.mark.parametrize("error", [None, LimitError("the server is full")])
+async def test_a_report_outlasts_a_write_that_fails(autojump_clock, monkeypatch, error):
     # Its removal would tell `register` that the router has let go of every replica.
     async with open_fleet("a", report=True) as (_, fleet):
         await trio.sleep(5)
-        lost = lose_next_write(fleet.host, monkeypatch)
+        lost = lose_next_write(fleet.host, monkeypatch, error)
         fleet.add("b")
         await lost.receive()
         await trio.testing.wait_all_tasks_blocked()

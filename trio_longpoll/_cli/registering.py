@@ -17,9 +17,11 @@ from typing import Any
 
 import trio
 
-from .._core.errors import AuthError, SourceUnavailableError
+from .._core.errors import AuthError, LimitError
 from .._core.tasks.nursery import open_hidden_nursery
 from .._core.tasks.signals import until_signalled
+from .._routing.operating.reports import TTL as REPORT_TTL
+from .._routing.operating.reports import reports_prefix
 from .._routing.replica import Replica, check_count, check_service, prefix_of, to_record
 from .._wire.values import encode_value
 from .command import Command, add_list
@@ -27,7 +29,7 @@ from .connecting import connect
 from .sidecar.checks import parse_check, port_of
 from .sidecar.child import open_child
 from .sidecar.listing import Checker, ServerListing
-from .sidecar.routers import wait_for_routers
+from .sidecar.routers import Routers
 
 logger = logging.getLogger("trio_longpoll.register")
 
@@ -36,7 +38,10 @@ PORT = "{port}"
 #: The fields of the record whose flags have the same names.
 FIELDS = ["max_ongoing_requests", "weight", "version", "node", "zone", "metadata"]
 
-_CANNOT_TELL = "cannot tell whether routers still use the server: %s"
+_CANNOT_TELL = (
+    "cannot tell whether routers still use the server, so it runs on for all of --drain-timeout; "
+    "for a prompt stop, let the token read %r: %s"
+)
 
 
 async def register(options: Namespace) -> int:
@@ -79,23 +84,32 @@ async def _drain(options: Namespace, listing: ServerListing, exited: trio.Event)
         await exited.wait()
         nursery.cancel_scope.cancel()
 
-    removed = await listing.confirm_removal()
+    if not await listing.confirm_removal():
+        listing.disturbed_at = math.inf
     async with open_hidden_nursery() as nursery:
         nursery.start_soon(cancel_at_exit)
-        await trio.sleep_until(listing.unlisted_at + options.drain_delay)
-        if listing.was_listed and options.drain_timeout:
-            if not removed:
-                logger.warning(_CANNOT_TELL, "they may not have heard of its removal")
-                return
+        heard_at = listing.unlisted_at + options.drain_delay
+        if listing.snapshot_id is None or not options.drain_timeout:
+            await trio.sleep_until(heard_at)
+            return
+        # A source that has lost our record may have lost routers' reports too.
+        patience = min(REPORT_TTL, listing.disturbed_at + REPORT_TTL - trio.current_time())
+        if patience > 0:
+            nursery.start_soon(listing.turn_routers_away)
+        routers = Routers(listing.service, listing.replica, listing.snapshot_id)
+        with trio.move_on_at(max(heard_at, trio.current_time()) + options.drain_timeout):
             try:
                 # A refusal ends a client, and the token need not allow reading reports. So this
                 # has a client of its own.
                 async with connect(options) as client:
-                    await wait_for_routers(
-                        client, listing.service, listing.replica.id, options.drain_timeout
-                    )
-            except (AuthError, SourceUnavailableError) as error:
-                logger.warning(_CANNOT_TELL, error)
+                    await routers.wait_until_done(client, heard_at, patience)
+                return
+            except (AuthError, LimitError) as error:
+                logger.warning(_CANNOT_TELL, reports_prefix(listing.service), error)
+                await trio.sleep_forever()
+        logger.warning(
+            "giving up after %g s (--drain-timeout): %s", options.drain_timeout, routers.doubts()
+        )
 
 
 def _choose_port(options: Namespace) -> int:
@@ -166,7 +180,7 @@ def _add_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("stopping").add_argument
     add_seconds("--drain-delay", 1, "the time for routers to hear of the removal", or_zero=True)
     add_seconds(
-        "--drain-timeout", 30, "the longest wait for routers that report its use", or_zero=True
+        "--drain-timeout", 30, "the longest wait for routers to finish with it", or_zero=True
     )
     add(
         "--stop-signal",

@@ -2,13 +2,13 @@
 
 import logging
 import math
+from contextlib import suppress
 from functools import partial
-from typing import NoReturn
 
 import attrs
 import trio
 
-from ..._core.errors import AuthError, SourceUnavailableError
+from ..._core.errors import AuthError, LongPollError, SourceUnavailableError
 from ..._core.source import Source
 from ..._core.tasks.backoff import Backoff
 from ..._core.tasks.nursery import open_hidden_nursery
@@ -56,56 +56,86 @@ class Checker:
         return f"no answer in {self.timeout:g} s"
 
 
-@attrs.define
 class ServerListing:
-    """Owns a server's registration, and knows when routers last could see it."""
+    """A server's registration, and what is known of when routers could see it."""
 
-    source: Source
-    service: str
-    replica: Replica
-    ttl: float
-    was_listed: bool = attrs.field(default=False, init=False)
-    unlisted_at: float = attrs.field(default=-math.inf, init=False)
-    #: The registrar whose record may still be in the source.
-    _listed_by: Registrar | None = attrs.field(default=None, init=False)
+    def __init__(self, source: Source, service: str, replica: Replica, ttl: float) -> None:
+        self._source = source
+        self.service = service
+        self.replica = replica
+        self._ttl = ttl
+        self._registrar = Registrar(source, service, replica, ttl)
+        self._may_be_listed = False
+        self.unlisted_at = -math.inf
+        #: When the source was last seen to lose keys. Infinite if it was out of reach in the end.
+        self.disturbed_at = -math.inf
 
-    async def follow(self, checker: Checker) -> NoReturn:
+    @property
+    def snapshot_id(self) -> str | None:
+        """The publish that last listed the server, if any has."""
+        return self._registrar.snapshot_id
+
+    async def follow(self, checker: Checker) -> None:
         """List the server whenever it is well. Follow this with ``confirm_removal``."""
-        while True:
-            await checker.wait_until_well()
-            # These are two tasks, so that a slow source delays no check, nor a slow check a write.
-            async with open_hidden_nursery() as nursery:
-                nursery.start_soon(self._stay_listed)
-                logger.warning("the check fails: %s", await checker.wait_until_sick())
-            await self.confirm_removal()
+        await checker.wait_until_well()
+        async with open_hidden_nursery() as watching:
+            watching.start_soon(self._watch_for_losses)
+            while True:
+                # Two tasks, so that a slow source delays no check, nor a slow check a write.
+                async with open_hidden_nursery() as nursery:
+                    nursery.start_soon(self._stay_listed)
+                    logger.warning("the check fails: %s", await checker.wait_until_sick())
+                await self.confirm_removal()
+                await checker.wait_until_well()
 
     async def confirm_removal(self) -> bool:
         """See that the record is gone, and log and return whether it is.
 
         Ending its lease should have removed it, but that is given up if the source is slow.
         """
-        if self._listed_by is None:
+        if not self._may_be_listed:
             return True
         try:
-            if await self._listed_by.remove_leftover():
+            if await self._registrar.remove_leftover():
                 self.unlisted_at = trio.current_time()
         except (AuthError, SourceUnavailableError) as error:
             message = "could not unlist %r, so it may stay listed for %g s (--ttl): %s"
-            logger.warning(message, self.replica.id, self.ttl, error)
+            logger.warning(message, self.replica.id, self._ttl, error)
             return False
-        self._listed_by = None
+        self._may_be_listed = False
         logger.info("unlisted %r", self.replica.id)
         return True
 
+    async def turn_routers_away(self) -> None:
+        """List the server with no weight, as soon as the source answers and until cancelled.
+
+        Routers go on calling a replica whose record was lost, and a record that is lost cannot be
+        removed. This is the way to tell them that the server is going.
+        """
+        self._registrar.replica = attrs.evolve(self.replica, weight=0)
+        with suppress(LongPollError):
+            await self._registrar.keep(True, trio.TASK_STATUS_IGNORED)
+
     async def _stay_listed(self) -> None:
         replica = self.replica
-        registrar = Registrar(self.source, self.service, replica, self.ttl)
         try:
             async with open_hidden_nursery() as nursery:
-                await nursery.start(partial(registrar.keep, wait_for_source=True))
-                self.was_listed, self._listed_by = True, registrar
-                logger.info("listed %r in %r, at %s", replica.id, self.service, replica.address)
+                await nursery.start(partial(self._registrar.keep, wait_for_source=True))
+                self._may_be_listed = True
+                if not self._registrar.superseded:
+                    logger.info("listed %r in %r, at %s", replica.id, self.service, replica.address)
                 await trio.sleep_forever()
         finally:
             # Even a first write that was cut short may have been applied, and seen by routers.
             self.unlisted_at = trio.current_time()
+
+    async def _watch_for_losses(self) -> None:
+        with self._source.listen(self._registrar.key) as listener:
+            await listener.receive()
+            try:
+                async for batch in listener:
+                    if batch.reset or batch.expired:
+                        self.disturbed_at = trio.current_time()
+            finally:
+                if self._source.statistics().stale_reason is not None:
+                    self.disturbed_at = math.inf

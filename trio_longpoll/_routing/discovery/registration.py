@@ -50,7 +50,10 @@ class Registrar:
         self._replaceable = [self._mark]
         #: The lease and the snapshot id with which the present ``replica`` was written, if known.
         self._written: tuple[Lease, str] | None = None
-        self._superseded = False
+        #: The snapshot id of our last write that was answered.
+        self.snapshot_id: str | None = None
+        #: Whether the key held a successor's record when it was last read.
+        self.superseded = False
         self._busy = False
         self._writing = trio.Lock()
         #: Set when the key may no longer hold our record.
@@ -81,7 +84,10 @@ class Registrar:
         return replica
 
     async def keep(self, wait_for_source: bool, task_status: trio.TaskStatus[None]) -> NoReturn:
-        """Take one lease after another, and report the start once the record is first written."""
+        """Take one lease after another, and report the start once the record is first written.
+
+        It may be run again after it was cancelled, and then leaves a successor's record alone.
+        """
         backoff = Backoff(self._ttl / 100, self._ttl / 5)
         entered = warned = False
         while True:
@@ -89,7 +95,7 @@ class Registrar:
                 with trio.move_on_after(self._timeout) as granting:
                     async with self._source.lease(self._ttl) as self._lease:
                         if not entered:
-                            await self._claim()
+                            await (self._restore() if self.snapshot_id else self._claim())
                             entered = True
                             task_status.started()
                         granting.deadline = float("inf")
@@ -102,7 +108,7 @@ class Registrar:
                     raise SourceUnavailableError(
                         f"{self.key!r} is not registered: no answer in {self._timeout:g} s", True
                     )
-            except (SourceUnavailableError, LeaseLostError) as error:
+            except (SourceUnavailableError, ConflictError, LeaseLostError) as error:
                 if not entered and not wait_for_source:
                     raise
                 level = logging.DEBUG if entered or warned else logging.WARNING
@@ -154,27 +160,30 @@ class Registrar:
                 await trio.sleep(backoff.next_delay())
 
     async def _try_restore(self) -> bool:
-        """Make the key hold our record, unless it holds a successor's. False: try again later."""
+        """Like ``_restore``, but return False if it must be tried again later."""
         with (
             trio.move_on_after(self._timeout),
             suppress(SourceUnavailableError, ConflictError, LeaseLostError),
         ):
-            found = await self._read()
-            mark = _mark_of(found)
-            superseded = found is not None and mark not in self._replaceable
-            if superseded and not self._superseded:
-                logger.warning("%r was written by a successor, and is left to it", self.key)
-            self._superseded = superseded
-            snapshot_id = None if found is None else found.snapshot_id
-            # The mark does not prove that the record is intact. A copy that someone has edited
-            # keeps the mark, but is not under our lease, and would outlive us.
-            intact = self._written == (self._lease, snapshot_id)
-            if not superseded and not intact:
-                await self._write({self.key: snapshot_id})
-                if found is None:
-                    logger.info("%r is listed again", self.key)
+            if await self._restore():
+                logger.info("%r is listed again", self.key)
             return True
         return False
+
+    async def _restore(self) -> bool:
+        """Make the key hold our record, unless it holds a successor's. Say if it was missing."""
+        found = await self._read()
+        superseded = found is not None and _mark_of(found) not in self._replaceable
+        if superseded and not self.superseded:
+            logger.warning("%r was written by a successor, and is left to it", self.key)
+        self.superseded = superseded
+        snapshot_id = None if found is None else found.snapshot_id
+        # The mark does not prove that the record is intact. A copy that someone has edited
+        # keeps the mark, but is not under our lease, and would outlive us.
+        intact = self._written == (self._lease, snapshot_id)
+        if not superseded and not intact:
+            await self._write({self.key: snapshot_id})
+        return found is None
 
     async def remove_leftover(self) -> bool:
         """After ``keep`` has ended, remove our record if it is still there, and say if it was.
@@ -195,7 +204,7 @@ class Registrar:
         lease = self._lease
         record = to_record(self.replica) | {MARK: self._mark}
         snapshot_id = await self._source.publish({self.key: record}, lease=lease, expect=expect)
-        self._written = lease, snapshot_id
+        self._written, self.snapshot_id = (lease, snapshot_id), snapshot_id
 
 
 @final

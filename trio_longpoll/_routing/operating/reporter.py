@@ -1,4 +1,4 @@
-"""Writing a router's report, at a bounded size and rate."""
+"""Writing a router's report, at a bounded rate."""
 
 import logging
 import math
@@ -20,15 +20,16 @@ from ..._core.errors import (
     LongPollError,
     SourceUnavailableError,
 )
+from ..._core.listening.listener import Listener
 from ..._core.source import Source
 from ..._core.tasks.backoff import Backoff
 from ..calls.queue import Queue
+from ..replica import prefix_of
 from ..replicas.member import Member
-from .reports import FORMAT, ReplicaReport, RouterReport, reports_prefix
+from .reports import FORMAT, TTL, ReplicaReport, RouterReport, fingerprint, reports_prefix
 
 logger = logging.getLogger("trio_longpoll.router")
 
-TTL = 10.0
 #: How long to wait before trying again what the credentials do not allow.
 REFUSED_SECONDS = 30.0
 MOST_REPLICAS = 200
@@ -60,23 +61,26 @@ class Reporter:
         self._table = table = queue.table
         self._key = f"{reports_prefix(table.service)}{socket.gethostname()}-{secrets.token_hex(4)}"
         self._samples = deque([self._read()], maxlen=WINDOW)
+        self._snapshot_id: str | None = None
+        self._refusal_level = logging.WARNING
 
     async def run(self) -> None:
         """Report for as long as the source is open. No fault of the source stops the routing."""
-        backoff, level = Backoff(1, TTL), logging.WARNING
-        with suppress(trio.ClosedResourceError):
+        # A replica that is stopping gives lost reports one TTL to come back, so retry sooner.
+        backoff = Backoff(1, TTL / 3)
+        prefix = prefix_of(self._table.service)
+        with suppress(trio.ClosedResourceError), self._source.listen(prefixes=[prefix]) as records:
             while True:
                 try:
-                    await self._report_under_a_lease(backoff)
+                    await self._report_under_a_lease(backoff, records)
                 except (AuthError, LimitError) as error:
-                    logger.log(level, "cannot write the report %r: %s", self._key, error)
-                    level = logging.DEBUG
+                    self._log_refusal(error)
                     await trio.sleep(REFUSED_SECONDS)
                 except LongPollError as error:
                     logger.debug("cannot write the report %r yet: %s", self._key, error)
                     await trio.sleep(backoff.next_delay())
 
-    async def _report_under_a_lease(self, backoff: Backoff) -> None:
+    async def _report_under_a_lease(self, backoff: Backoff, records: Listener) -> None:
         """Keep the report current until its lease is lost.
 
         A write that fails must not end the lease. That would remove the report, which tells a
@@ -92,6 +96,10 @@ class Reporter:
                     value: Any = msgspec.to_builtins(report)
                     try:
                         await self._source.publish({self._key: value}, lease=lease)
+                    except LimitError as error:
+                        self._log_refusal(error)
+                        await trio.sleep(backoff.next_delay())
+                        continue
                     except SourceUnavailableError as error:
                         logger.debug("cannot write the report %r yet: %s", self._key, error)
                         if error.maybe_applied:
@@ -100,9 +108,16 @@ class Reporter:
                         continue
                     written, written_at = report, trio.current_time()
                     backoff.reset()
+                # This is for the next report, by when the table has taken in the same records.
+                with suppress(trio.WouldBlock):
+                    self._snapshot_id = records.receive_nowait().snapshot_id
                 # Routers that started together must not keep writing together.
                 await trio.sleep(report.interval * random.uniform(0.9, 1.1))
         raise LeaseLostError("the report's lease is lost")
+
+    def _log_refusal(self, error: LongPollError) -> None:
+        logger.log(self._refusal_level, "cannot write the report %r: %s", self._key, error)
+        self._refusal_level = logging.DEBUG
 
     def _read(self) -> Sample:
         table, totals = self._table, self._table.totals
@@ -139,6 +154,12 @@ class Reporter:
             settings_error=self._table.settings_error[:LONGEST_TEXT] or None,
             replicas={id: replicas[id] for id in kept},
             omitted=len(replicas) - len(kept),
+            using=[
+                fingerprint(each.replica)
+                for each in now.members
+                if each.in_flight or each.replica.weight
+            ],
+            snapshot_id=self._snapshot_id,
         )
 
     def _describe(self, member: Member, calls: float, errors: float) -> ReplicaReport:

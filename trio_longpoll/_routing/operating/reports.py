@@ -4,12 +4,17 @@ Rates are a second, over the last few seconds. Fields at their defaults are left
 ones are ignored.
 """
 
+import zlib
 from typing import Annotated
 
 import msgspec
 from msgspec import Meta, Struct
 
+from ..replica import Replica
+
 FORMAT = 1
+#: The seconds for which a report outlives a router that has died or is cut off.
+TTL = 10.0
 
 # Bounded, so that sums of them stay finite.
 Count = Annotated[int, Meta(ge=0, le=10**15)]
@@ -43,6 +48,16 @@ class RouterReport(Struct, omit_defaults=True):
     replicas: dict[str, ReplicaReport] = {}
     #: How many replicas there was no room for.
     omitted: Count = 0
+    #: The ``fingerprint`` of every replica that has calls from the router or may get some. None is
+    #: left out, so a replica that is stopping can tell from this that the router has let go of it.
+    using: list[str] = []
+    #: The router has taken in the service's records up to this snapshot id, at least.
+    snapshot_id: str | None = None
+
+
+def fingerprint(replica: Replica) -> str:
+    """A short name that tells a replica from a successor with the same id at another address."""
+    return f"{zlib.crc32(f'{replica.id} {replica.address}'.encode(errors='replace')):08x}"
 
 
 def reports_prefix(service: str) -> str:

@@ -1,0 +1,92 @@
+"""``register`` as a real process, with no option but the state server's address."""
+
+import signal
+import subprocess
+from contextlib import AsyncExitStack, asynccontextmanager
+
+import pytest
+import trio
+
+from tests.support.programs import free_port
+from tests.support.serving import Restartable
+from trio_longpoll import open_client, open_router
+from trio_longpoll.transports.http import HTTPTransport, Request
+
+from .running import finish, open_command
+from .test_register import HTTP, PROGRAM, read_log_until
+
+ABRUPT = ("--", *PROGRAM, "abrupt")
+
+
+def open_register(url, address, *arguments, **options):
+    return open_command("register", "s", address, "--url", url, *arguments, **options)
+
+
+async def first_under(source, prefix, wanted=lambda value: True):
+    """Wait for a key under a prefix with a wanted value; give the rest of its name, and that."""
+    with trio.fail_after(60), source.listen(prefixes=[prefix]) as listener:
+        while True:
+            for key, update in (await listener.receive()).changed.items():
+                if wanted(update.value):
+                    return key.removeprefix(prefix), update.value
+
+
+@asynccontextmanager
+async def stopping_under_a_call(server, others=0):
+    """Give ``register`` and its replica's id while a plain router's call is under way.
+
+    The block sends SIGTERM. After it the call must be answered, and ``register`` must end without
+    having waited its whole time.
+    """
+
+    async def call():
+        reply = await router.call(Request("GET", "/work"), where=lambda each: each.id == id)
+        assert reply.body == b"done"
+
+    async with open_register(server.url, HTTP, *ABRUPT, stdin=subprocess.PIPE) as child:
+        id, record = await first_under(server.host, "replicas/s/")
+        # These have no weight. A report tells of such replicas before it tells of those in use.
+        idle = {"address": record["address"], "weight": 0}
+        await server.host.publish({f"replicas/s/idle-{n}": idle for n in range(others)})
+        async with (
+            open_client(server.url) as client,
+            open_router(client, "s", HTTPTransport()) as router,
+            trio.open_nursery() as nursery,
+        ):
+            nursery.start_soon(call)
+            assert await child.read_line() == "working"
+            await first_under(server.host, "_routers/s/", lambda it: not others or "omitted" in it)
+            yield child, id
+            await child.process.stdin.send_all(b"\n")
+        code, log = await finish(child)
+    assert code == 128 + signal.SIGTERM and "--drain-timeout" not in log
+
+
+@pytest.fixture
+async def state(nursery):
+    return await Restartable(nursery, free_port()).start()
+
+
+@pytest.mark.parametrize("others", [0, 304])
+async def test_a_call_under_way_is_answered_in_a_fleet_of_any_size(state, others):
+    async with stopping_under_a_call(state, others) as (child, _):
+        child.process.terminate()
+        await read_log_until(child, "still uses it")
+
+
+async def test_a_call_under_way_is_answered_though_the_state_server_restarts_empty(state):
+    async with stopping_under_a_call(state) as (child, _):
+        child.process.terminate()
+        await read_log_until(child, "still uses it")
+        await state.stop()
+        await state.start()
+        await first_under(state.host, "_routers/s/")
+        assert child.process.poll() is None
+
+
+async def test_a_call_under_way_is_answered_though_a_successor_has_the_id(state):
+    async with AsyncExitStack() as stack, stopping_under_a_call(state) as (child, id):
+        await stack.enter_async_context(open_register(state.url, HTTP, "--id", id, *ABRUPT))
+        await read_log_until(child, "successor")
+        child.process.terminate()
+        await read_log_until(child, "still uses it")

@@ -22,7 +22,7 @@ FAULTS = [
     Fault(
         "let a live feed add keys outside the grant",
         "_server/routes/listening.py",
-        "await _check_grant(call, change.add, feed is not None and feed.wants_history)",
+        "await call.caller.check_read(change.add.keys, change.add.prefixes)",
         "pass",
         EVERY_ROUTE,
     ),

@@ -259,7 +259,7 @@ class World:
         body = request.body
         body = body if body == b"" else self.fill_in(json.dumps(body)).encode()
         headers = {name: self.fill_in(value) for name, value in request.headers.items()}
-        headers |= {"authorization": "Bearer caller", "user_agent": "test"}
+        headers |= {"authorization": "Bearer caller"}
         return await ask(url, method, self.fill_in(request.target), body, **headers)
 
 

@@ -16,7 +16,6 @@ from ..._http.heads import Headers
 from ..._http.refusal import Refusal
 from ..._wire.limits import Limits, past_limit
 from ..._wire.messages import (
-    FORBIDDEN,
     HEARTBEAT_HEADER,
     PING_OFFER,
     STALE_HEADER,
@@ -24,7 +23,6 @@ from ..._wire.messages import (
     FeedChange,
     ListenRequest,
 )
-from ..access.callers import Forbidden
 from ..feeds.attached import run_attached
 from ..feeds.feed import CATCH_UP_SECONDS, Delivery, Feed, Feeds, behind, ignore, wait_due
 from ..feeds.frames import frame_nowait
@@ -100,7 +98,7 @@ class Listening:
             # Waiting here rather than on the feed keeps its other keys flowing.
             await self._wait_for(change.after)
         if change.add:
-            await _check_grant(call, change.add, feed is not None and feed.wants_history)
+            await call.caller.check_read(change.add.keys, change.add.prefixes)
 
         feed = self._feeds.named(feed_key)
         if feed is None:
@@ -131,7 +129,7 @@ class Listening:
         # No checkpoint may come between this and the opening of the feed: a change of the grant
         # must either be seen here, or find the feed and end it.
         if call.caller.digest is not None:
-            await _check_grant(call, request, request.history)
+            await call.caller.check_read(request.keys, request.prefixes)
         last_event_id = call.header(b"last-event-id")
         holds_keys = holds_keys and not last_event_id
         cursors = _cursors_of(request, last_event_id)
@@ -238,19 +236,6 @@ class Listening:
 
 def shutting_down() -> SourceUnavailableError:
     return SourceUnavailableError("the server is shutting down")
-
-
-async def _check_grant(call: RouteCall, names: Cursors, wants_history: bool) -> None:
-    try:
-        await call.caller.check_read(names.keys, names.prefixes)
-    except Forbidden as refusal:
-        # The Python client from before named tokens takes any 403 for a bad token, and stops its
-        # whole feed. One listener that asks for too much would so end all the others. At a 413,
-        # that client fails only the listener that asked, so it gets this refusal as a 413. It can
-        # be told from other callers because it always wants history and sends no User-Agent.
-        if wants_history and call.header(b"user-agent") is None:
-            raise Refusal(413, str(refusal), code=FORBIDDEN) from None
-        raise
 
 
 def _cursors_of(

@@ -48,9 +48,16 @@ FAULTS = [
         "tests/server/test_named_tokens.py",
     ),
     Fault(
+        "let a grant go on within its last segment",
+        "_server/access/scope.py",
+        'prefixes.add(entry + "/")',
+        "prefixes.add(entry)",
+        TOKENS,
+    ),
+    Fault(
         "keep the streams of a token whose grant has narrowed",
         "_server/access/grants.py",
-        "or not all(map(after[digest].may_read, grant.read))",
+        "or not after[digest].read.includes(grant.read)",
         "",
         TOKENS,
     ),

@@ -15,8 +15,8 @@ FAULTS = [
     Fault(
         "make every token's status from all the keys",
         "_server/routes/status.py",
-        "for each in grant.readable_under(kind))",
-        "for each in [kind])",
+        "grant.read.under(PREFIXES)",
+        "Scope(prefixes=PREFIXES)",
         STATUS,
     ),
     Fault(

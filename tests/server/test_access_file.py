@@ -7,11 +7,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.batches import until
+from tests.support.grants import covers
 from tests.support.serving import ask
 from trio_longpoll import Access, open_access, open_server
 from trio_longpoll._server.access import file as access_file
 from trio_longpoll._server.access.file import parse_toml
 from trio_longpoll._server.access.grants import Grant, read_grants
+from trio_longpoll._server.access.scope import Scope
 
 SECRET = "s3cr3t-Zq81"
 DIGEST = sha256(SECRET.encode()).digest()
@@ -33,7 +35,9 @@ def read(content):
     ],
 )
 def test_the_ways_to_write_one_grant_give_the_same(content):
-    assert read(content) == {DIGEST: Grant("shop", ("flags/", "shop/"), ("shop/",))}
+    assert read(content) == {
+        DIGEST: Grant("shop", Scope((), ("flags/", "shop/")), Scope((), ("shop/",)))
+    }
 
 
 @pytest.mark.parametrize(
@@ -61,7 +65,7 @@ def test_the_ways_to_write_one_grant_give_the_same(content):
         ("[shop]\ntoken = 1234", "must be a string"),
         (SHOP + SHOP.replace("[shop]", "[bank]"), "'shop' and 'bank' have the same token"),
         (SHOP.replace('["shop/"]', '"shop/"'), "write of 'shop' must be a list"),
-        (SHOP.replace('["shop/"]', '["shop/*"]'), "not patterns"),
+        (SHOP.replace('["shop/"]', '["shop/*/a"]'), "not patterns"),
     ],
     ids=lambda each: ascii(each)[:30],
 )
@@ -71,18 +75,21 @@ def test_a_mistake_is_named_and_the_token_is_not(content, cause):
     assert SECRET not in str(caught.value) and caught.value.__context__ is None
 
 
-prefixes = st.lists(st.text('ab/é"\\\n', max_size=3), max_size=4)
+texts = st.text('ab/é"\\\n', max_size=3)
+prefixes = st.lists(texts | texts.map("{}*".format), max_size=4)
 
 
 @given(prefixes, prefixes, st.text('ab/é"\\\n', max_size=4))
 def test_a_file_allows_exactly_what_it_lists(reads, writes, key):
     text = f'[a]\ntoken = "{SECRET}"\nread = {json.dumps(reads)}\nwrite = {json.dumps(writes)}'
     grant = read(text)[DIGEST]
-    assert grant.may_read(key) == any(map(key.startswith, reads))
-    assert grant.may_write(key) == any(map(key.startswith, writes))
+    assert grant.read.has_key(key) == covers(reads, key)
+    assert grant.write.has_key(key) == covers(writes, key)
+    assert Scope.parse(grant.read.entries()) == grant.read
     for under in ("", "a", "a/"):
-        covering = sum(map(key.startswith, grant.readable_under(under)))
-        assert covering == (grant.may_read(key) and key.startswith(under))
+        part = grant.read.under((under,))
+        covering = part.keys.count(key) + sum(map(key.startswith, part.prefixes))
+        assert covering == (covers(reads, key) and key.startswith(under))
 
 
 slips = st.sampled_from([*"[]{}\"'=.,#\n\\ ", "token", "read", "1", '"""']) | st.text(max_size=2)

@@ -17,9 +17,11 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from trio.testing import MockClock, wait_all_tasks_blocked
 
+from tests.support.grants import covers
 from tests.support.network import MemoryNetwork
 from tests.support.serving import ask, open_raw, read_until
 from trio_longpoll import Access, Limits, open_client, open_host, open_server
+from trio_longpoll._server.access.scope import Scope
 from trio_longpoll._server.api import StateAPI
 from trio_longpoll._server.requests.authorizer import Authorizer
 
@@ -32,7 +34,7 @@ OWN_FEED, OTHERS_FEED = "own-feed-own-feed", "others-feed-others"
 keys = st.sampled_from(KEYS)
 few_keys = st.lists(keys, max_size=2, unique=True)
 few_prefixes = st.lists(st.sampled_from(PREFIXES), max_size=1)
-granted = st.lists(st.sampled_from(PREFIXES), max_size=5)
+granted = st.lists(st.sampled_from([*PREFIXES, "a*", "_services/s", "_s*"]), max_size=5)
 # Words in capitals stand for what is known only once a world is running.
 cursors = st.sampled_from([None, "EPOCH-0", "EPOCH-1", "EPOCH-2", "lost-1"])
 leases = st.sampled_from(["OWN_LEASE", "OTHERS_LEASE", "UNSEALED_LEASE"])
@@ -53,11 +55,15 @@ class Request:
     uses: str | None = None
 
 
+def read_by(keys, prefixes):
+    return [*keys, *(prefix + "…" for prefix in prefixes)]
+
+
 @st.composite
 def listen_by_query(draw):
     names = {"key": [draw(keys)], "prefix": draw(few_prefixes)}
     query = urlencode({**names, "since": draw(cursors) or "", "wait": 0}, doseq=True)
-    return Request(f"/v1/listen?{query}", reads=names["key"] + names["prefix"])
+    return Request(f"/v1/listen?{query}", reads=read_by(names["key"], names["prefix"]))
 
 
 @st.composite
@@ -73,14 +79,14 @@ def listen_by_body(draw):
     names = draw(watched())
     feed = draw(st.sampled_from(["a-feed-of-a-new-name", OTHERS_FEED]))
     body = {**names, "wait": 0, "history": True, "feed": feed}
-    return Request("/v1/listen", body, reads=[*names["keys"], *names["prefixes"]])
+    return Request("/v1/listen", body, reads=read_by(**names))
 
 
 @st.composite
 def change_feed(draw):
     add, feed = draw(watched()), draw(st.sampled_from([OWN_FEED, OWN_FEED, OTHERS_FEED]))
     body = {"round": 1, "add": add, "discard": {"prefixes": draw(few_prefixes)}}
-    return Request(f"/v1/feeds/{feed}", body, reads=[*add["keys"], *add["prefixes"]], uses=feed)
+    return Request(f"/v1/feeds/{feed}", body, reads=read_by(**add), uses=feed)
 
 
 @st.composite
@@ -108,7 +114,9 @@ def one_key(draw, method):
 
 
 def unleased(keys, prefixes):
-    return Request("/v1/unleased", {"keys": keys, "prefixes": prefixes}, reads=keys + prefixes)
+    return Request(
+        "/v1/unleased", {"keys": keys, "prefixes": prefixes}, reads=read_by(keys, prefixes)
+    )
 
 
 one_lease = leases.map(lambda lease: Request(f"/v1/leases/{lease}", writes=[], uses=lease))
@@ -164,10 +172,10 @@ class World:
         """One publish, which sets some keys and removes the others."""
         updates, remove = {"always": step}, []
         for index, key in enumerate(KEYS):
-            differs = self.altered and not key.startswith(self.read)
+            differs = self.altered and not covers(self.read, key)
             # A key's writer can tell that it is absent: removing it then takes no snapshot id.
             absent = (index + step) % 4 == 0
-            if absent != (differs and not key.startswith(self.write) and index % 2 == step % 2):
+            if absent != (differs and not covers(self.write, key) and index % 2 == step % 2):
                 remove.append(key)
             else:
                 updates[key] = value_of(key, f"off-limits-{step}" if differs else f"v{step}")
@@ -183,14 +191,14 @@ class World:
         return text
 
     def check_status(self, request, answer):
-        allowed = all(each.startswith(self.read) for each in request.reads)
+        allowed = all(covers(self.read, each) for each in request.reads)
         if request.writes is not None:
-            allowed &= bool(self.write) and all(k.startswith(self.write) for k in request.writes)
+            allowed &= bool(self.write) and all(covers(self.write, k) for k in request.writes)
         others = {OTHERS_FEED, "OTHERS_LEASE", "" if "" in self.write else "UNSEALED_LEASE"}
         if not allowed:
             # A precondition on a key that may be read can fail before the write is looked at.
             assert answer.status == 403 or (
-                answer.status == 412 and request.reads[0].startswith(self.read)
+                answer.status == 412 and covers(self.read, request.reads[0])
             )
         elif request.uses in others:
             assert answer.status in (404, 409, 412)
@@ -220,7 +228,8 @@ class World:
                 url = (await enter(open_server(upstream, **options))).url
                 await upstream.get("always")
             await self._take_leases(url)
-            own = await enter(open_feed(url, "caller", OWN_FEED, self.read[:1]))
+            prefixes = Scope.parse(self.read).prefixes[:1]
+            own = await enter(open_feed(url, "caller", OWN_FEED, prefixes))
             others = await enter(open_feed(url, "other", OTHERS_FEED, ["others/"]))
             before = await self._unwritable(host)
 
@@ -253,7 +262,7 @@ class World:
 
     async def _unwritable(self, host):
         state = (await host.get(prefixes=[""])).changed
-        return {key: update for key, update in state.items() if not key.startswith(self.write)}
+        return {key: update for key, update in state.items() if not covers(self.write, key)}
 
     async def _ask(self, url, method, request):
         body = request.body

@@ -79,6 +79,35 @@ async def test_a_refusal_names_all_that_is_outside_the_grant(network, host, acce
     assert "'shop' may not read the key 'a'" in answer.detail and "'flags/'" in answer.detail
 
 
+@pytest.mark.parametrize(
+    ("grant", "allowed"),
+    [
+        ("_services/llm", ["", "/a"]),
+        ("_services/llm/", ["/a"]),
+        ("_services/llm/*", ["/a"]),
+        ("_services/llm*", ["", "/a", "-prod"]),
+        ("*", ["", "/a", "-prod"]),
+    ],
+)
+async def test_a_grant_ends_at_a_whole_segment_unless_it_ends_in_a_star(
+    network, host, grant, allowed
+):
+    access = Access({"shop": SHOP | {"read": [grant], "write": [grant]}})
+    async with open_server(host, access=access) as server:
+        for end in ("", "/a", "-prod"):
+            for method in ("PUT", "GET", "DELETE"):
+                answer = await ask(server.url, method, f"/v1/keys/_services/llm{end}", 1, **AS_SHOP)
+                assert answer.status == (200 if end in allowed else 403)
+        answer = await ask(server.url, "GET", "/v1/listen?prefix=_services/llm&wait=0", **AS_SHOP)
+        assert answer.status == (200 if "-prod" in allowed else 403)
+
+
+async def test_a_refusal_for_going_on_within_a_segment_names_the_star(network, host):
+    async with open_server(host, access=Access({"shop": SHOP | {"write": ["job-"]}})) as server:
+        answer = await ask(server.url, "PUT", "/v1/keys/job-1", 1, **AS_SHOP)
+    assert answer.status == 403 and "'job-*'" in answer.detail
+
+
 @pytest.mark.parametrize("left", [{}, {"shop": SHOP | {"read": ["flags/a"]}}], ids=["gone", "less"])
 async def test_withdrawing_a_token_ends_its_streams_and_polls_alone(host, serve, access, left):
     async with (

@@ -14,6 +14,7 @@ from trio_longpoll import Reply, open_router, open_server
 from trio_longpoll._core.state.batch import Update
 from trio_longpoll._core.state.changes import ChangeSet
 from trio_longpoll._routing.operating.reports import read_report
+from trio_longpoll._server.access.scope import Scope
 from trio_longpoll._server.access.tokens import Access
 from trio_longpoll._server.page import build_page
 from trio_longpoll._server.page.watch import names_to_watch
@@ -42,7 +43,8 @@ async def test_it_joins_records_and_reports(host, url):
     [service] = answer.pop("services")
     [replica] = service["replicas"]
     assert (service["routers"], replica["state"], replica["calls"]) == (2, "ok", 3)
-    assert answer == {"stale_seconds": None, "readable": [""], "watch": {"prefixes": ["o", "r"]}}
+    assert answer.pop("readable") == answer.pop("grant") == [""]
+    assert answer == {"stale_seconds": None, "watch": {"prefixes": ["o", "r"]}}
 
 
 async def test_viewers_share_one_status_a_second_and_none_is_made_unless_keys_changed(
@@ -165,7 +167,7 @@ TEXTS = st.builds(
 def test_the_page_watches_all_that_it_may_read_but_the_reports(keys, readable):
     changes = ChangeSet()
     changes.record({key: Update(1, "a-1") for key in keys})
-    names = names_to_watch([readable], changes)
+    names = names_to_watch(Scope(prefixes=(readable,)), changes)
     watched = {key for key in keys if key in names.keys or key.startswith(tuple(names.prefixes))}
     assert watched == {k for k in keys if k.startswith(readable) and not k.startswith("_routers/")}
     assert all(each.startswith(readable) for each in names.keys + names.prefixes)

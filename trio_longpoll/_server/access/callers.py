@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Awaitable, Callable, Collection, Hashable, Iterable
-from itertools import chain
+from itertools import chain, filterfalse
 
 import attrs
 import trio
@@ -12,8 +12,9 @@ from ..._core.errors import LeaseLostError, lease_lost
 from ..._core.tasks.slices import in_slices
 from ..._http.refusal import Refusal
 from ..._wire.messages import FORBIDDEN
-from .grants import ALL, Grant, digest_of
+from .grants import Grant, digest_of
 from .lease_ids import seal, unseal
+from .scope import ALL
 from .tokens import TokenTable
 
 write_log = logging.getLogger("trio_longpoll.writes")
@@ -121,12 +122,12 @@ class NamedCaller(Caller):
 
     def shown_lease_id(self, lease_id: str) -> str:
         # A relay's token gets real ids, so that a lease taken through it is good at its source too.
-        return lease_id if self.grant.may_write("") else seal(self._seal_key(), lease_id)
+        return lease_id if self.grant.write == ALL else seal(self._seal_key(), lease_id)
 
     def real_lease_id(self, shown: str) -> str:
         if (real := unseal(self._seal_key(), shown)) is not None:
             return real
-        if self.grant.may_write(""):
+        if self.grant.write == ALL:
             return shown
         raise lease_lost(shown)
 
@@ -139,12 +140,14 @@ class NamedCaller(Caller):
         grant = None
         while grant is not self.grant:  # It may change between the slices of a long check.
             grant = self.grant
-            if denied := await _outside(grant.write, chain(*written)):
+            read, write = grant.read, grant.write
+            if write != ALL and (denied := await _outside(write.has_key, chain(*written))):
                 self.log("was refused a write to %r", denied)
                 raise _forbidden(grant, "write", denied, [])
-            denied = await _outside(grant.read, keys)
-            if (wider := await _outside(grant.read, prefixes)) or denied:
-                raise _forbidden(grant, "read", denied, wider)
+            if read != ALL:
+                denied = await _outside(read.has_key, keys)
+                if (wider := await _outside(read.has_prefix, prefixes)) or denied:
+                    raise _forbidden(grant, "read", denied, wider)
 
 
 def unauthorized(detail: str) -> Refusal:
@@ -166,17 +169,19 @@ def check_writer(grant: Grant) -> None:
 def _forbidden(grant: Grant, verb: str, keys: list[str], prefixes: list[str]) -> Forbidden:
     first = f"the key {keys[0]!r}" if keys else f"every key under {prefixes[0]!r}"
     more = f" (and {count - 1} more)" if (count := len(keys) + len(prefixes)) > 1 else ""
-    allowed = grant.read if verb == "read" else grant.write
+    scope = grant.read if verb == "read" else grant.write
+    allowed = list(scope.entries())
     listed = ", ".join(map(repr, allowed[:8])) + (" and more" if len(allowed) > 8 else "")
     remedy = f"it may {verb} under {listed}" if allowed else f"it may {verb} nothing"
+    if near := next(filter((keys or prefixes)[0].startswith, scope.keys), None):
+        remedy += f". A grant ends at a whole segment; for all that starts so, grant {near + '*'!r}"
     return Forbidden(f"token {grant.name!r} may not {verb} {first}{more}; {remedy}", keys, prefixes)
 
 
-async def _outside(allowed: tuple[str, ...], texts: Iterable[str]) -> list[str]:
+async def _outside(is_allowed: Callable[[str], bool], texts: Iterable[str]) -> list[str]:
     found: list[str] = []
-    if allowed != ALL:
-        async for part in in_slices(texts):
-            found += [text for text in part if not text.startswith(allowed)]
+    async for part in in_slices(texts):
+        found += filterfalse(is_allowed, part)
     return found
 
 

@@ -12,36 +12,21 @@ from hashlib import sha256
 import attrs
 
 from ..._wire.tokens import encode_token
+from .scope import NOTHING, Scope
 
 FIELDS = ("token", "token_sha256", "read", "write", "lease_secret")
-
-#: The prefixes of a grant that covers every key.
-ALL = ("",)
 
 
 @attrs.frozen
 class Grant:
-    """The prefixes that one token may read and write. The empty prefix is every key."""
+    """The keys that one token may read and write."""
 
     #: None if the server asks for no token.
     name: str | None
-    read: tuple[str, ...] = ()
-    write: tuple[str, ...] = ()
+    read: Scope = NOTHING
+    write: Scope = NOTHING
     #: Goes into the seal of its lease ids (see ``lease_ids.py``). Its holder does not know this.
     lease_secret: bytes = attrs.field(default=b"", repr=False)
-
-    def may_read(self, text: str) -> bool:
-        """Whether a key may be read or, given a prefix, every key under it."""
-        return text.startswith(self.read)
-
-    def may_write(self, text: str) -> bool:
-        return text.startswith(self.write)
-
-    def readable_under(self, prefix: str) -> list[str]:
-        """The prefixes that together cover all that may be read under one. None covers another."""
-        if self.may_read(prefix):
-            return [prefix]
-        return [each for each in self.read if each.startswith(prefix)]
 
 
 #: Grants by the SHA-256 digest of their tokens, which are themselves never kept.
@@ -57,7 +42,7 @@ def narrowed(before: Grants, after: Grants) -> set[bytes]:
     return {
         digest
         for digest, grant in before.items()
-        if digest not in after or not all(map(after[digest].may_read, grant.read))
+        if digest not in after or not after[digest].read.includes(grant.read)
     }
 
 
@@ -86,8 +71,8 @@ def read_grants(tokens: object) -> Grants:
             )
         grants[digest] = Grant(
             name,
-            _read_prefixes(name, fields, "read"),
-            _read_prefixes(name, fields, "write"),
+            _read_scope(name, fields, "read"),
+            _read_scope(name, fields, "write"),
             _read_lease_secret(name, fields, digest),
         )
     return grants
@@ -128,20 +113,15 @@ def _read_lease_secret(name: str, fields: Mapping[str, object], digest: bytes) -
     return secret or b""
 
 
-def _read_prefixes(name: str, fields: Mapping[str, object], field: str) -> tuple[str, ...]:
-    """The prefixes in order, without those that another covers."""
+def _read_scope(name: str, fields: Mapping[str, object], field: str) -> Scope:
     listed = fields.get(field, ())
     if not isinstance(listed, list | tuple | set | frozenset) or not all(
         isinstance(each, str) for each in listed
     ):
         raise TypeError(f'{field} of {name!r} must be a list of prefixes, such as ["flags/"]')
-    prefixes: list[str] = []
-    for prefix in sorted(listed):
-        if "*" in prefix:
-            raise ValueError(
-                f"{field} of {name!r} has a '*', but takes prefixes and not patterns; "
-                'write "flags/" for all that starts so, or "" for every key'
-            )
-        if not prefixes or not prefix.startswith(prefixes[-1]):
-            prefixes.append(prefix)
-    return tuple(prefixes)
+    if any("*" in entry[:-1] for entry in listed):
+        raise ValueError(
+            f"{field} of {name!r} has a '*' that is not at the end, but takes prefixes and not "
+            'patterns; write "flags/" for all that is under that, or "" for every key'
+        )
+    return Scope.parse(listed)

@@ -38,7 +38,7 @@ function takeStatus(status) {
   else notice.clear("status");
   fleet.take(status.services);
   const isLimited = document.body.classList.toggle("limited", !status.readable.includes(""));
-  const readable = status.readable.map(printable).join(", ");
+  const readable = status.grant.map(printable).join(", ");
   setText($("scope"), isLimited ? `This token may read ${readable ? `only under ${readable}` : "no keys"}.` : "");
   if (!chosenView()) {
     history.replaceState(null, "", status.services.length ? "#services" : "#keys");

@@ -6,22 +6,23 @@ status. A listener cannot leave a prefix out, so the page is given the prefixes 
 """
 
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import islice
 
 from ..._core.listening.topics import Name
 from ..._core.state.changes import ChangeSet
 from ..._routing.operating.status import REPORTS
 from ..._wire.messages import Names
+from ..access.scope import Scope
 
 #: More names than this might not fit in a URL. The page then gets the reports too, and drops them.
 MOST_NAMES = 150
 
 
-def names_to_watch(readable: Iterable[str], changes: ChangeSet) -> Names:
+def names_to_watch(readable: Scope, changes: ChangeSet) -> Names:
     has_reports = (changes.first_from(REPORTS) or "").startswith(REPORTS)
-    names: list[Name] = []
-    for prefix in readable:
+    names = [Name(key, False) for key in readable.keys if not key.startswith(REPORTS)]
+    for prefix in readable.prefixes:
         if prefix.startswith(REPORTS):
             continue
         if has_reports and REPORTS.startswith(prefix):

@@ -10,7 +10,8 @@ from ..._http.hosts import cannot_be_rebound
 from ..._http.refusal import Refusal
 from ..._wire.tokens import encode_token
 from ..access.callers import Caller, Forbidden, NamedCaller, check_writer, unauthorized
-from ..access.grants import ALL, Grant, Grants, digest_of
+from ..access.grants import Grant, Grants, digest_of
+from ..access.scope import ALL
 from ..access.tokens import Access, TokenTable, table_of
 from .call import RouteCall
 

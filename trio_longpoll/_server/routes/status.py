@@ -9,12 +9,19 @@ import msgspec
 import trio
 
 from ..._core.backend import Backend
-from ..._core.listening.topics import names_of
 from ..._core.state.batch import Update
 from ..._core.tasks.slices import Steps, run_sliced, slices_of
-from ..._routing.operating.status import NO_REPORTS, PREFIXES, prefixes_of, status_steps
+from ..._routing.operating.status import (
+    NO_REPORTS,
+    PREFIXES,
+    RECORDS,
+    REPORTS,
+    SETTINGS,
+    status_steps,
+)
 from ..._wire.messages import JSON
 from ..._wire.values import encode, json_of
+from ..access.scope import Scope
 from ..page.watch import names_to_watch
 from ..requests.call import RouteCall
 
@@ -28,7 +35,7 @@ BYTES_A_SECOND = 1_000_000
 
 @attrs.define(eq=False)
 class _Shared:
-    """Owns the last status that was made from the keys under some prefixes."""
+    """Owns the last status that was made from the keys of one scope."""
 
     making: trio.Lock = attrs.Factory(trio.Lock)
     good_until: float = -math.inf
@@ -42,47 +49,47 @@ class Status:
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self._shared: dict[tuple[str, ...], _Shared] = {}
+        self._shared: dict[Scope, _Shared] = {}
 
     async def answer(self, call: RouteCall) -> None:
         grant = None
         while grant != call.caller.grant:  # It may change while the status is being made.
             grant = call.caller.grant
-            readable = tuple(each for kind in PREFIXES for each in grant.readable_under(kind))
-            services = await self._services(readable)
+            services = await self._services(grant.read.under(PREFIXES))
         hub = self._backend.hub
         rest = {
             "stale_seconds": None if hub.freshness.reason is None else hub.freshness.seconds(),
-            "readable": grant.read,
+            "readable": grant.read.prefixes,
+            "grant": list(grant.read.entries()),
             "watch": names_to_watch(grant.read, hub.changes),
         }
         await call.respond(200, JSON, b'{"services":', services, b",%b\n" % encode(rest)[1:])
 
-    async def _services(self, prefixes: tuple[str, ...]) -> bytes:
-        if not prefixes:
+    async def _services(self, scope: Scope) -> bytes:
+        if not scope:
             return b"[]"
-        shared = self._shared_for(prefixes)
+        shared = self._shared_for(scope)
         # If the caller that is making it goes away, the next in line makes it instead.
         async with shared.making:
             if trio.current_time() >= shared.good_until:
-                updates = (await self._backend.get(names_of((), prefixes))).changed
-                size = await run_sliced(_renew(shared, updates, prefixes))
+                updates = (await self._backend.get(scope.names())).changed
+                size = await run_sliced(_renew(shared, updates, scope))
                 shared.good_until = trio.current_time() + max(REUSE_SECONDS, size / BYTES_A_SECOND)
             return shared.json
 
-    def _shared_for(self, prefixes: tuple[str, ...]) -> _Shared:
-        if prefixes not in self._shared:
+    def _shared_for(self, scope: Scope) -> _Shared:
+        if scope not in self._shared:
             # Grants come and go with the access file, so a new one clears out those not in use.
             self._shared = {
                 others: each
                 for others, each in self._shared.items()
                 if each.making.locked() or each.good_until + REUSE_SECONDS > trio.current_time()
             }
-            self._shared[prefixes] = _Shared()
-        return self._shared[prefixes]
+            self._shared[scope] = _Shared()
+        return self._shared[scope]
 
 
-def _renew(shared: _Shared, updates: Mapping[str, Update], readable: tuple[str, ...]) -> Steps[int]:
+def _renew(shared: _Shared, updates: Mapping[str, Update], readable: Scope) -> Steps[int]:
     """Make the status anew, if any of its keys has changed. Return the bytes read and made."""
     ids: dict[str, str] = {}
     size = 0
@@ -95,10 +102,18 @@ def _renew(shared: _Shared, updates: Mapping[str, Update], readable: tuple[str, 
     parts = []
     for status in (yield from status_steps(_DecodedValues(updates))):
         # What is hidden from the caller must not pass for missing.
-        records, settings, reports = prefixes_of(status.service)
-        if hidden := [
-            each for each in (records, settings, reports) if not each.startswith(readable)
-        ]:
+        service = status.service
+        records, settings, reports = (
+            f"{RECORDS}{service}/",
+            SETTINGS + service,
+            f"{REPORTS}{service}/",
+        )
+        seen = {
+            records: readable.has_prefix(records),
+            settings: readable.has_key(settings),
+            reports: readable.has_prefix(reports),
+        }
+        if hidden := [name for name, is_seen in seen.items() if not is_seen]:
             notes = [note for note in status.notes if note != NO_REPORTS or reports not in hidden]
             status.notes = [f"incomplete: this token may not read {', '.join(hidden)}", *notes]
         parts.append(encode(status))

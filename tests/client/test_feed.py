@@ -190,7 +190,7 @@ async def test_something_else_at_the_url_gives_clear_errors_and_slow_retries(
         (["ws://127.0.0.1"], {}, "needs the scheme"),
         (["http://"], {}, "no valid host"),
         (["http://127.0.0.1:port"], {}, "malformed"),
-        (["http://me:secret@127.0.0.1"], {}, "^a URL must not hold credentials"),
+        (["http://me:secret@127.0.0.1"], {}, "must not hold credentials"),
         (["http://127.0.0.1/?a=b"], {}, "query"),
         ([["http://127.0.0.1"]], {}, "must be a string"),
         ([], {}, "needs a URL"),

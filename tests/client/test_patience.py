@@ -111,25 +111,6 @@ async def test_a_first_sync_is_awaited_for_as_long_as_it_shows_progress(network,
         assert sum(b'"wait":0' in each for each in syncs) == 1
 
 
-@any_mode
-async def test_an_old_server_that_is_slow_to_sync_is_given_ever_longer(network, nursery, mode):
-    """It shows no progress, answers no one meanwhile, and builds each request anew."""
-    syncs = []
-
-    async def answer(link, request):
-        if b'"a"' in request:
-            syncs.append(request)
-        await trio.sleep(12)
-        await link.send_all(head_for(request))
-        await send_batch(link, request)
-
-    await play_server(network, nursery, answer)
-    async with open_client(URL, mode=mode) as client:
-        with trio.fail_after(40):
-            assert values(await client.listen("a").receive()) == {"a": 1}
-        assert len(syncs) == 3
-
-
 async def test_a_publish_is_awaited_for_as_long_as_it_shows_progress(network, nursery):
     size = 4 * 2**20
 

@@ -12,16 +12,12 @@ from trio_longpoll import (
     Access,
     AuthError,
     LimitError,
-    SourceUnavailableError,
-    open_client,
     open_etcd,
     open_host,
     open_sqlite,
 )
 from trio_longpoll._core.listening.topics import names_of
 from trio_longpoll._core.source import backend_of
-from trio_longpoll._http.refusal import Refusal
-from trio_longpoll._http.server import ServerSettings, open_http_server
 
 
 async def unleased(source, *keys, prefixes=()):
@@ -83,16 +79,3 @@ async def test_a_server_that_is_slow_at_it_is_waited_for_through_a_relay(network
     backend_of(host).get = slowly
     async with open_served(host) as relay, open_served(relay) as client:
         assert await unleased(client, "a") == {"a": 1}
-
-
-async def test_a_server_without_the_route_is_said_to_be_too_old(network):
-    async def no_route(exchange):
-        refusal = Refusal(404, "there is no route")
-        await exchange.respond(404, refusal.headers, refusal.body)
-
-    async with (
-        open_http_server(no_route, "127.0.0.1", 7411, ServerSettings()),
-        open_client("http://127.0.0.1:7411") as client,
-    ):
-        with pytest.raises(SourceUnavailableError, match="too old to tell which keys are leased"):
-            await unleased(client, "a")

@@ -54,7 +54,7 @@ class RouterOptions(TypedDict, total=False):
     attempt_timeout: float | None
     hedge: Hedge | None
     fail_fast: bool
-    report: bool
+    report: bool | None
 
 
 class ReserveOptions(TypedDict, total=False):

@@ -82,10 +82,6 @@ class RemoteServer:
         connection = await self._connect(turn)
         progress = (b"connection", PROGRESS_OPTION)
         with await self.send(connection, "POST", "/v1/unleased", body, progress) as response:
-            if response.status == 404:
-                raise SourceUnavailableError(
-                    f"{self} is too old to tell which keys are leased; upgrade it, or take them too"
-                )
             if response.status != 200:
                 raise await read_error(self.pool.endpoint, response)
             try:
@@ -101,7 +97,7 @@ class RemoteServer:
         return connection
 
     async def probe(self, after: str | None = None, *, current: bool = False) -> bool:
-        """Whether it could carry a feed now. This polls for no keys, which any release can answer.
+        """Whether it could carry a feed now. It is asked by a poll for no keys.
 
         Args:
             after: A snapshot id that it must have reached.

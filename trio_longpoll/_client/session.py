@@ -79,7 +79,7 @@ class Sessions:
             if held_back_after < math.inf:
                 nursery.start_soon(self._notice_held_back, server, first, held_back_after)
             with (
-                trio.move_on_after(silence.first_answer) as timer,
+                trio.move_on_after(silence.timeout) as timer,
                 await server.send(connection, "POST", "/v1/listen", body, accept=EVENT_STREAM),
             ):
                 await self._check_head(server, connection, EVENT_STREAM)
@@ -96,7 +96,7 @@ class Sessions:
                     if parser.pending:
                         silence.note_progress()
                     now = trio.current_time()
-                    timer.deadline = now + (silence.idle if events else silence.first_answer)
+                    timer.deadline = now + (silence.idle if events else silence.timeout)
                     if events:
                         silence.expect_heartbeat(now)
                     if now >= ping_at:
@@ -104,8 +104,6 @@ class Sessions:
                         with suppress(trio.BrokenResourceError):  # The next read will say more.
                             await connection.link.send_all(b"\r\n")
                 raise SourceUnavailableError(f"{server} closed the stream")
-            if not events:
-                silence.note_timeout()
             # A proxy that buffers passes on only full buffers. So a large first batch can get
             # through, after which the stream falls silent at once, or in the middle of an event.
             held_back = events == 1 or (events and parser.pending)
@@ -118,11 +116,8 @@ class Sessions:
         if interest.has_work() or not interest.connected:
             round = await self._begin_round()
             body = self._request(feed, wait=0)
-            data = await self._fetch(
-                server, await server.pool.connect(), body, silence.first_answer
-            )
+            data = await self._fetch(server, await server.pool.connect(), body, silence.timeout)
             if data is None:
-                silence.note_timeout()
                 raise SourceUnavailableError(f"{server} did not answer a poll in time")
             with silence.applying():
                 await self._apply(await self._decode(server, data), round)

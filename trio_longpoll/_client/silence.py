@@ -18,9 +18,6 @@ import trio
 from .._core.tasks.alarm import Alarm
 from .._wire.messages import SILENT_HEARTBEATS
 
-#: The wait for a first answer grows no further than this, unless the timeout is longer.
-LONGEST_FIRST_ANSWER = 30.0
-
 #: A stream's server is suspect after this many heartbeats' time of silence.
 SUSPECT_HEARTBEATS = 1.5
 
@@ -35,11 +32,10 @@ class Silence:
     """
 
     def __init__(self, timeout: float, head_start: float) -> None:
+        #: How long a server may be silent over a request that it should answer at once.
         self.timeout = timeout
         #: The seconds between heartbeats, as the server last gave them.
         self.heartbeat = 10.0
-        #: How long a server may be silent over a request that it should answer at once.
-        self.first_answer = timeout
         #: The prober sleeps on this. It rings no later than ``suspect_at``.
         self.alarm = Alarm()
         self._head_start = head_start
@@ -69,18 +65,9 @@ class Silence:
         self._heard_at = self._progress_at = trio.current_time()
         self.expect_nothing()
 
-    def note_timeout(self) -> None:
-        """Wait longer next time.
-
-        An older server is silent while it builds a first sync, and builds it anew for each request.
-        Callers that kept giving up after the same time would keep it busy for ever.
-        """
-        self.first_answer = max(self.timeout, min(2 * self.first_answer, LONGEST_FIRST_ANSWER))
-
     @contextmanager
     def applying(self) -> Iterator[None]:
         """A batch has come whole. The time that the client takes to apply it is not silence."""
-        self.first_answer = self.timeout
         self._answer_due = self._sign_due = math.inf
         self._heard_at = started = trio.current_time()
         self._applying += 1

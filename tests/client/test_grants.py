@@ -125,5 +125,5 @@ async def test_a_replica_needs_only_its_own_key(network, host, mode):
     async with limited(host, Access(reading(key, write=[key])), mode=mode) as client:
         async with register(client, "s", Replica("a", "here"), ttl=3):
             await trio.sleep(60)
-            assert host.statistics().keys == host.statistics().publishes == 1
+            assert host.statistics().keys == host.statistics().publishes == 2  # And its lease's.
         assert host.statistics().keys == host.statistics().leases == 0

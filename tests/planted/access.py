@@ -15,8 +15,8 @@ FAULTS = [
     Fault(
         "let a token remove keys outside its grant",
         "_server/access/callers.py",
-        "(publish.updates, publish.remove))",
-        "(publish.updates,))",
+        "(publish.updates, publish.remove),",
+        "(publish.updates,),",
         EVERY_ROUTE,
     ),
     Fault(
@@ -36,16 +36,16 @@ FAULTS = [
     Fault(
         "take any lease id from a token with a narrow grant",
         "_server/access/callers.py",
-        'if self.grant.may_write(""):',
-        "if True:",
+        "return grant.write == ALL or await",
+        "return True or await",
         EVERY_ROUTE,
     ),
     Fault(
-        "seal lease ids with nothing but what their holder knows",
-        "_server/access/callers.py",
-        "self.digest + self.grant.lease_secret",
-        "self.digest",
-        "tests/server/test_named_tokens.py",
+        "go by a relay's own copy for who holds a lease",
+        "_server/access/holders.py",
+        "except ConflictError:\n        return True",
+        "except ConflictError:\n        return False",
+        TOKENS,
     ),
     Fault(
         "let a grant go on within its last segment",

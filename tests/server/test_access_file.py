@@ -66,6 +66,9 @@ def test_the_ways_to_write_one_grant_give_the_same(content):
         (SHOP + SHOP.replace("[shop]", "[bank]"), "'shop' and 'bank' have the same token"),
         (SHOP.replace('["shop/"]', '"shop/"'), "write of 'shop' must be a list"),
         (SHOP.replace('["shop/"]', '["shop/*/a"]'), "not patterns"),
+        (SHOP.replace('["shop/"]', '["_*"]'), "reaches '_leases/'"),
+        (SHOP.replace('["shop/"]', '["_leases/a/shop"]'), "reaches '_leases/'"),
+        (SHOP + f'lease_secret = "{SECRET}"', "delete the lease_secret of 'shop'"),
     ],
     ids=lambda each: ascii(each)[:30],
 )

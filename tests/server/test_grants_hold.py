@@ -37,7 +37,7 @@ few_prefixes = st.lists(st.sampled_from(PREFIXES), max_size=1)
 granted = st.lists(st.sampled_from([*PREFIXES, "a*", "_services/s", "_s*"]), max_size=5)
 # Words in capitals stand for what is known only once a world is running.
 cursors = st.sampled_from([None, "EPOCH-0", "EPOCH-1", "EPOCH-2", "lost-1"])
-leases = st.sampled_from(["OWN_LEASE", "OTHERS_LEASE", "UNSEALED_LEASE"])
+leases = st.sampled_from(["OWN_LEASE", "OTHERS_LEASE", "ROOTS_LEASE"])
 conditions = st.dictionaries(
     st.sampled_from(["if_match", "if_none_match"]), st.sampled_from(["*", '"EPOCH-1"']), max_size=1
 )
@@ -185,7 +185,7 @@ class World:
         return re.sub("|".join(self.words), lambda word: self.words[word[0]], text)
 
     def blank_out(self, data):
-        text = re.sub(r'retry: \d+|(?<="id":")[^"]+', "", data.decode())
+        text = re.sub(r'retry: \d+|(?<="id":")[^"]+|(?<=_leases/)\w+', "", data.decode())
         for word, real in self.words.items():
             text = text.replace(real, word)
         return text
@@ -194,7 +194,7 @@ class World:
         allowed = all(covers(self.read, each) for each in request.reads)
         if request.writes is not None:
             allowed &= bool(self.write) and all(covers(self.write, k) for k in request.writes)
-        others = {OTHERS_FEED, "OTHERS_LEASE", "" if "" in self.write else "UNSEALED_LEASE"}
+        others = {OTHERS_FEED, *(() if "" in self.write else ("OTHERS_LEASE", "ROOTS_LEASE"))}
         if not allowed:
             # A precondition on a key that may be read can fail before the write is looked at.
             assert answer.status == 403 or (
@@ -228,6 +228,7 @@ class World:
                 url = (await enter(open_server(upstream, **options))).url
                 await upstream.get("always")
             await self._take_leases(url)
+            await wait_all_tasks_blocked()
             prefixes = Scope.parse(self.read).prefixes[:1]
             own = await enter(open_feed(url, "caller", OWN_FEED, prefixes))
             others = await enter(open_feed(url, "other", OTHERS_FEED, ["others/"]))
@@ -251,7 +252,7 @@ class World:
             return told
 
     async def _take_leases(self, url):
-        holders = {"OTHERS_LEASE": "other", "UNSEALED_LEASE": "root", "OWN_LEASE": "caller"}
+        holders = {"OTHERS_LEASE": "other", "ROOTS_LEASE": "root", "OWN_LEASE": "caller"}
         for word, token in holders.items():
             bearer = f"Bearer {token}"
             answer = await ask(url, "POST", "/v1/leases", {"ttl": 500}, authorization=bearer)
@@ -262,7 +263,11 @@ class World:
 
     async def _unwritable(self, host):
         state = (await host.get(prefixes=[""])).changed
-        return {key: update for key, update in state.items() if not covers(self.write, key)}
+        return {
+            key: update
+            for key, update in state.items()
+            if not covers(self.write, key) and not key.endswith("/the caller")
+        }
 
     async def _ask(self, url, method, request):
         body = request.body

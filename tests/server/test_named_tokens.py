@@ -21,7 +21,6 @@ from trio_longpoll import (
 from trio_longpoll._core.source import backend_of
 from trio_longpoll._core.tasks.slices import SLICE
 from trio_longpoll._server.access.callers import Forbidden, NamedCaller
-from trio_longpoll._server.access.lease_ids import seal
 from trio_longpoll._server.access.tokens import table_of
 
 SHOP = {"token": "secret-shop", "read": ["flags/", "shop/"], "write": ["shop/"]}
@@ -155,8 +154,8 @@ async def test_a_request_that_is_still_arriving_loses_a_withdrawn_token(
         )
 
 
-async def test_a_grant_that_narrows_in_the_middle_of_a_long_check_counts(access):
-    caller = NamedCaller(sha256(b"secret-shop").digest(), table_of(access), False)
+async def test_a_grant_that_narrows_in_the_middle_of_a_long_check_counts(host, access):
+    caller = NamedCaller(sha256(b"secret-shop").digest(), table_of(access), backend_of(host), False)
 
     async def narrow():
         access.replace({"shop": SHOP | {"read": ["flags/"]}})
@@ -201,35 +200,71 @@ async def test_a_lease_is_its_tokens_alone_after_a_restart_and_on_a_relay(access
             joined = await ask(url, "PUT", f"/v1/keys/shop/b?lease={lease}", 1, **AS_BANK)
             assert joined.json["code"] == "lease_lost"
             assert (await ask(url, "PUT", f"/v1/leases/{lease}", **AS_SHOP)).json["id"] == lease
-        assert values(await store.get(prefixes=[""])) == {"shop/a": 1}
+        assert values(await store.get(prefixes=[""])) == {
+            "shop/a": 1,
+            f"_leases/{lease}/shop": True,
+        }
         access.replace({"shop": SHOP | {"write": [""]}, "relay": RELAY})
         assert (await ask(relay.url, "DELETE", f"/v1/leases/{lease}", **AS_SHOP)).status == 200
         assert store.statistics().keys == 0
 
 
-async def test_with_a_lease_secret_a_token_cannot_use_a_lease_whose_id_it_has_learned(
-    network, host
-):
-    tokens = {"shop": SHOP | {"lease_secret": "known-to-servers"}}
+async def test_a_token_cannot_use_a_lease_whose_id_it_knows(network, host, access):
+    async with open_server(host, access=access) as server, host.lease(600) as hosts:
+        await host.publish({"flags/a": 1}, lease=hosts)
+        await ask(server.url, "POST", "/v1/leases", {"ttl": 600}, **AS_BANK)
+        [banks] = backend_of(host)._leases._grants.keys() - {hosts.id}
+        for id in (hosts.id, banks):
+            await check_not_shops(server.url, id)
+        assert host.statistics().leases == 2
+
+
+async def check_not_shops(url, lease):
+    for method in ("PUT", "DELETE"):
+        assert (await ask(url, method, f"/v1/leases/{lease}", **AS_SHOP)).status == 404
+    assert (await ask(url, "PUT", f"/v1/keys/shop/a?lease={lease}", 1, **AS_SHOP)).status == 409
+
+
+@pytest.mark.parametrize("read", ["flags/", ""])
+async def test_a_token_cannot_name_itself_the_holder_of_anothers_lease(network, host, read):
+    access = Access({"shop": SHOP | {"read": [read]}})
+    async with open_server(host, access=access) as server, host.lease(600) as theirs:
+        own = (await ask(server.url, "POST", "/v1/leases", {"ttl": 600}, **AS_SHOP)).json["id"]
+        for lease in (None, own, theirs.id):
+            body = {"set": {f"_leases/{theirs.id}/shop": True}, "lease": lease}
+            assert (await ask(server.url, "POST", "/v1/publish", body, **AS_SHOP)).status == 403
+        await check_not_shops(server.url, theirs.id)
+
+
+async def test_a_relay_that_is_behind_asks_its_source_who_holds_a_lease(network, host, access):
     async with (
-        open_server(host, access=Access(tokens)) as one,
-        open_server(host, port=7001, access=Access(tokens)) as other,
+        open_server(host, access=access) as server,
+        open_client(server.url, token="secret-relay") as upstream,
+        open_server(upstream, port=0, access=access) as relay,
         host.lease(600) as theirs,
     ):
-        await host.publish({"flags/a": 1}, lease=theirs)
-        for id in (theirs.id, seal(sha256(b"secret-shop").digest(), theirs.id)):
-            for method in ("PUT", "DELETE"):
-                assert (await ask(one.url, method, f"/v1/leases/{id}", **AS_SHOP)).status == 404
-        own = (await ask(one.url, "POST", "/v1/leases", {"ttl": 600}, **AS_SHOP)).json["id"]
-        assert (await ask(other.url, "DELETE", f"/v1/leases/{own}", **AS_SHOP)).status == 200
-        assert values(await host.get("flags/a")) == {"flags/a": 1}
+        await upstream.get("a")
+        [feed] = network.connections(server.port)
+        feed.stall()
+        own = (await ask(server.url, "POST", "/v1/leases", {"ttl": 600}, **AS_SHOP)).json["id"]
+        assert (await ask(relay.url, "PUT", f"/v1/leases/{own}", **AS_SHOP)).status == 200
+        await check_not_shops(relay.url, theirs.id)
+        assert upstream.statistics().keys == 0
 
 
-@pytest.mark.parametrize("secret", ["", 5, "two words", "secret-shop"])
-def test_a_lease_secret_that_protects_nothing_is_refused_and_not_shown(secret):
-    with pytest.raises((TypeError, ValueError), match="the lease_secret of 'shop'") as caught:
-        Access({"shop": SHOP | {"lease_secret": secret}})
-    assert "secret-shop" not in str(caught.value)
+async def test_a_lease_taken_through_a_relay_with_a_narrow_token_is_its_callers_everywhere(
+    network, host
+):
+    access = Access({"shop": SHOP, "bank": BANK, "relay": RELAY | {"write": ["shop/"]}})
+    async with (
+        open_server(host, access=access) as server,
+        open_client(server.url, token="secret-relay") as upstream,
+        open_server(upstream, port=0, access=access) as relay,
+    ):
+        lease = (await ask(relay.url, "POST", "/v1/leases", {"ttl": 600}, **AS_BANK)).json["id"]
+        for url in (server.url, relay.url):
+            await check_not_shops(url, lease)
+            assert (await ask(url, "PUT", f"/v1/leases/{lease}", **AS_BANK)).status == 200
 
 
 @pytest.mark.parametrize("lease", ["x", "é", "=", "A" * 16, "A" * 17, "A" * 2000])
@@ -286,14 +321,13 @@ async def test_the_log_of_writes_has_names_and_keys_and_no_secrets(network, host
         async with root.lease(5) as lease:
             second = await root.publish({"c": "secret-value"}, lease=lease)
         third = (await host.get()).snapshot_id
-    label = sha256(lease.id.encode()).hexdigest()[:8]
     assert writes_in(caplog) == [
         f"shop set ['shop/a\\n'] and removed ['shop/b'], at {first}",
         "shop was refused a write to ['b']",
-        f"token set ['c'] under lease {label}, at {second}",
-        f"token ended lease {label} and so removed its keys, at {third}",
+        f"token set ['c'] under lease {lease.id!r}, at {second}",
+        f"token ended lease {lease.id!r} and so removed its keys, at {third}",
     ]
-    assert "secret" not in caplog.text and lease.id not in caplog.text
+    assert "secret" not in caplog.text
 
 
 @pytest.mark.parametrize("log_writes", [False, True])

@@ -111,7 +111,7 @@ class StateAPI:
         writes = False
         try:
             route = find_route(self.routes, call)
-            self._authorizer.check(call, route.right)
+            self._authorizer.check(call, route.right, self.backend)
             writes = route.right in WRITING
             if writes and call.wants_progress() and call.is_large():
                 async with showing_progress(partial(exchange.inform, 102), PROCESSING_INTERVAL):
@@ -128,7 +128,7 @@ class StateAPI:
     async def turn_away(self, exchange: AnyExchange, refusal: Refusal) -> None:
         """Answer a request for which the server has no room."""
         call = RouteCall(exchange, self.limits, self._budget)
-        self._authorizer.check(call, Right.NONE)
+        self._authorizer.check(call, Right.NONE, self.backend)
         await _refuse(call, refusal)
 
 

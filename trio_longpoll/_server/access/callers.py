@@ -4,17 +4,16 @@ import logging
 from collections.abc import Awaitable, Callable, Collection, Hashable, Iterable
 from itertools import chain, filterfalse
 
-import attrs
 import trio
 
-from ..._core.backend import Publish
-from ..._core.errors import LeaseLostError, lease_lost
+from ..._core.backend import Backend, Publish
+from ..._core.errors import lease_lost
 from ..._core.tasks.slices import in_slices
 from ..._http.refusal import Refusal
 from ..._wire.messages import FORBIDDEN
-from .grants import Grant, digest_of
-from .lease_ids import seal, unseal
-from .scope import ALL
+from .grants import Grant
+from .holders import add_holder, holders_of, is_holder
+from .scope import ALL, Scope
 from .tokens import TokenTable
 
 write_log = logging.getLogger("trio_longpoll.writes")
@@ -51,13 +50,11 @@ class Caller:
         """What a feed that it has named is filed under."""
         return name
 
-    def shown_lease_id(self, lease_id: str) -> str:
-        """The id by which it is to know a lease that it has been granted."""
-        return lease_id
+    async def hold_lease(self, lease_id: str) -> None:
+        """Make it the holder of a lease that it has just been granted."""
 
-    def real_lease_id(self, shown: str) -> str:
-        """The source's id of a lease that it names. Raises LeaseLostError for another's."""
-        return shown
+    async def check_lease(self, lease_id: str) -> None:
+        """Raise LeaseLostError if a lease is another's, just as if it were gone."""
 
     def log(self, message: str, *args: object) -> None:
         """Add a line to the log of writes, if that is on."""
@@ -65,7 +62,7 @@ class Caller:
             write_log.info("%s " + message, self._grant.name or "anonymous", *args)
 
     def log_lease_end(self, lease_id: str, snapshot_id: str) -> None:
-        self.log("ended lease %s and so removed its keys, at %s", _label(lease_id), snapshot_id)
+        self.log("ended lease %r and so removed its keys, at %s", lease_id, snapshot_id)
 
     async def _apply_and_log(self, publish: Publish, apply: Apply) -> str:
         try:
@@ -92,10 +89,13 @@ class NamedCaller(Caller):
 
     digest: bytes
 
-    def __init__(self, digest: bytes, table: TokenTable, log_writes: bool) -> None:
+    def __init__(
+        self, digest: bytes, table: TokenTable, backend: Backend, log_writes: bool
+    ) -> None:
         super().__init__(table.grants[digest], log_writes)
         self.digest = digest
         self._table = table
+        self._backend = backend
 
     @property
     def grant(self) -> Grant:
@@ -104,43 +104,47 @@ class NamedCaller(Caller):
         return grant
 
     async def check_read(self, keys: Collection[str], prefixes: Collection[str] = ()) -> None:
-        await self._check(keys, prefixes, ())
+        await self._check(keys, prefixes)
 
     async def publish(self, publish: Publish, apply: Apply) -> str:
+        lease_id = publish.lease_id
+        held = lease_id if lease_id is not None and await self._may_use(lease_id) else None
         # Whether `expect` holds tells of a key's state, so it counts as reading the key.
-        await self._check(publish.expect, (), (publish.updates, publish.remove))
-        if (shown := publish.lease_id) is None:
-            return await super().publish(publish, apply)
-        try:
-            real = attrs.evolve(publish, lease_id=self.real_lease_id(shown))
-            return await super().publish(real, apply)
-        except LeaseLostError:
-            raise lease_lost(shown) from None
+        await self._check(publish.expect, (), (publish.updates, publish.remove), held)
+        if lease_id is not None and held is None:
+            raise lease_lost(lease_id)
+        return await super().publish(publish, apply)
 
     def feed_key(self, name: str | None) -> Hashable:
         return None if name is None else (self.digest, name)
 
-    def shown_lease_id(self, lease_id: str) -> str:
-        # A relay's token gets real ids, so that a lease taken through it is good at its source too.
-        return lease_id if self.grant.write == ALL else seal(self._seal_key(), lease_id)
+    async def hold_lease(self, lease_id: str) -> None:
+        if self.grant.write != ALL:
+            await add_holder(self._backend, lease_id, str(self.grant.name))
 
-    def real_lease_id(self, shown: str) -> str:
-        if (real := unseal(self._seal_key(), shown)) is not None:
-            return real
-        if self.grant.write == ALL:
-            return shown
-        raise lease_lost(shown)
+    async def check_lease(self, lease_id: str) -> None:
+        if not await self._may_use(lease_id):
+            raise lease_lost(lease_id)
+        check_writer(self.grant)  # It may have changed while the source was being asked.
 
-    def _seal_key(self) -> bytes:
-        return self.digest + self.grant.lease_secret
+    async def _may_use(self, lease_id: str) -> bool:
+        grant = self.grant
+        return grant.write == ALL or await is_holder(self._backend, lease_id, str(grant.name))
 
     async def _check(
-        self, keys: Collection[str], prefixes: Collection[str], written: Iterable[Collection[str]]
+        self,
+        keys: Collection[str],
+        prefixes: Collection[str],
+        written: Iterable[Collection[str]] = (),
+        held_lease: str | None = None,
     ) -> None:
         grant = None
         while grant is not self.grant:  # It may change between the slices of a long check.
             grant = self.grant
             read, write = grant.read, grant.write
+            if held_lease is not None and read == ALL and write != ALL:
+                # A relay takes leases for its own callers, and has to name them as holders.
+                write = Scope(write.keys, (*write.prefixes, holders_of(held_lease)))
             if write != ALL and (denied := await _outside(write.has_key, chain(*written))):
                 self.log("was refused a write to %r", denied)
                 raise _forbidden(grant, "write", denied, [])
@@ -188,13 +192,8 @@ async def _outside(is_allowed: Callable[[str], bool], texts: Iterable[str]) -> l
 def _describe(publish: Publish) -> str:
     parts = []
     if publish.updates:
-        lease = "" if publish.lease_id is None else f" under lease {_label(publish.lease_id)}"
+        lease = "" if publish.lease_id is None else f" under lease {publish.lease_id!r}"
         parts.append(f"set {list(publish.updates)!r}{lease}")
     if publish.remove:
         parts.append(f"removed {list(publish.remove)!r}")
     return " and ".join(parts) or "published nothing"
-
-
-def _label(lease_id: str) -> str:
-    """Stands for a lease in the log. Its id would let a reader of the log end it."""
-    return digest_of(lease_id.encode()).hex()[:8]

@@ -12,9 +12,10 @@ from hashlib import sha256
 import attrs
 
 from ..._wire.tokens import encode_token
-from .scope import NOTHING, Scope
+from .holders import HOLDERS
+from .scope import ALL, NOTHING, Scope
 
-FIELDS = ("token", "token_sha256", "read", "write", "lease_secret")
+FIELDS = ("token", "token_sha256", "read", "write")
 
 
 @attrs.frozen
@@ -25,8 +26,6 @@ class Grant:
     name: str | None
     read: Scope = NOTHING
     write: Scope = NOTHING
-    #: Goes into the seal of its lease ids (see ``lease_ids.py``). Its holder does not know this.
-    lease_secret: bytes = attrs.field(default=b"", repr=False)
 
 
 #: Grants by the SHA-256 digest of their tokens, which are themselves never kept.
@@ -69,12 +68,13 @@ def read_grants(tokens: object) -> Grants:
             raise ValueError(
                 f"{grants[digest].name!r} and {name!r} have the same token; give each its own"
             )
-        grants[digest] = Grant(
-            name,
-            _read_scope(name, fields, "read"),
-            _read_scope(name, fields, "write"),
-            _read_lease_secret(name, fields, digest),
-        )
+        read, write = _read_scope(name, fields, "read"), _read_scope(name, fields, "write")
+        if write != ALL and write.under((HOLDERS,)):
+            raise ValueError(
+                f"write of {name!r} reaches {HOLDERS!r}, where servers note who holds each lease; "
+                'list narrower prefixes, or "" for every key'
+            )
+        grants[digest] = Grant(name, read, write)
     return grants
 
 
@@ -82,6 +82,10 @@ def _check_field_names(name: str, fields: Mapping[object, object]) -> None:
     for field, value in fields.items():
         if field in FIELDS:
             continue
+        if field == "lease_secret":
+            raise ValueError(
+                f"delete the lease_secret of {name!r}: leases are protected without one"
+            )
         if isinstance(value, Mapping):
             raise ValueError(f'{name!r} has a table inside it; quote a name with a dot: ["a.b"]')
         close = get_close_matches(str(field).lower(), FIELDS, n=1)
@@ -103,14 +107,6 @@ def _read_digest(name: str, fields: Mapping[str, object]) -> bytes:
     if bytes.fromhex(hashed) == digest_of(b""):
         raise ValueError(f"the token_sha256 of {name!r} is that of an empty token; hash a real one")
     return bytes.fromhex(hashed)
-
-
-def _read_lease_secret(name: str, fields: Mapping[str, object], digest: bytes) -> bytes:
-    what = f"the lease_secret of {name!r}"
-    secret = encode_token(fields.get("lease_secret"), what)
-    if secret is not None and digest_of(secret) == digest:
-        raise ValueError(f"{what} is its token, which its holder knows; make another at random")
-    return secret or b""
 
 
 def _read_scope(name: str, fields: Mapping[str, object], field: str) -> Scope:

@@ -42,8 +42,7 @@ class Access:
         tokens: For each name, a mapping with ``token`` (or ``token_sha256``, in hex), and the lists
             of prefixes ``read`` and ``write``. A prefix ends at a whole segment of a key, unless
             it ends in ``*``. A list that is left out allows nothing, and the empty prefix is every
-            key. An optional ``lease_secret``, which only servers know, keeps
-            the token from using another's lease even if it learns that lease's id.
+            key.
 
     Raises:
         TypeError, ValueError: An entry is wrong. The message never shows a token.

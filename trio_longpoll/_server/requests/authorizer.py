@@ -91,7 +91,7 @@ class Authorizer:
                 "token would lend to anyone on this machine; pass a token, or allow_anonymous=True"
             )
 
-    def check(self, call: RouteCall, right: Right) -> None:
+    def check(self, call: RouteCall, right: Right, backend: Backend) -> None:
         """Set the call's caller, or raise a Refusal if it lacks the right. Add any CORS headers."""
         origin = call.header(b"origin")
         trusted = origin is None or origin in self._origins or "*" in self._origins
@@ -105,7 +105,7 @@ class Authorizer:
         if right is Right.NONE:
             return
         if not self._tokenless:
-            call.caller = self._identify(call, right)
+            call.caller = self._identify(call, right, backend)
             return
 
         # With no token, a browser would lend any page the access of its machine.
@@ -120,7 +120,7 @@ class Authorizer:
             raise Refusal(403, f"pages from {origin!r} may not call; add it to allow_origins")
         call.caller = self._writer
 
-    def _identify(self, call: RouteCall, right: Right) -> Caller:
+    def _identify(self, call: RouteCall, right: Right, backend: Backend) -> Caller:
         scheme, _, token = (call.header(b"authorization") or "").partition(" ")
         if scheme.lower() != "bearer":
             raise unauthorized("a token is needed: send `Authorization: Bearer TOKEN`")
@@ -134,7 +134,7 @@ class Authorizer:
             return self._reader
         if offered not in self.named.grants:
             raise unauthorized("the token is not one of this server's")
-        caller = NamedCaller(offered, self.named, self._log_writes)
+        caller = NamedCaller(offered, self.named, backend, self._log_writes)
         _check_right(caller.grant, right)
         return caller
 

@@ -1,7 +1,7 @@
 """The routes that grant, renew and end leases."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 
 import trio
 
@@ -43,27 +43,29 @@ class Leases:
         finally:
             self._granting -= 1
         self._note(lease_id, ttl)
-        await call.reply(Granted(call.caller.shown_lease_id(lease_id), ttl))
+        await call.caller.hold_lease(lease_id)
+        await call.reply(Granted(lease_id, ttl))
 
     async def renew(self, call: RouteCall) -> None:
-        with self._lease_of(call) as lease_id:
+        async with self._lease_of(call) as lease_id:
             ttl = await self._backend.renew(lease_id)
         self._note(lease_id, ttl)
-        await call.reply(Granted(call.tail, ttl))
+        await call.reply(Granted(lease_id, ttl))
 
     async def end(self, call: RouteCall) -> None:
-        with self._lease_of(call) as lease_id:
+        async with self._lease_of(call) as lease_id:
             self._ends.pop(lease_id, None)
             snapshot_id = await self._backend.revoke(lease_id)
         call.caller.log_lease_end(lease_id, snapshot_id)
         await call.reply(Published(snapshot_id))
 
-    @contextmanager
-    def _lease_of(self, call: RouteCall) -> Iterator[str]:
+    @asynccontextmanager
+    async def _lease_of(self, call: RouteCall) -> AsyncIterator[str]:
         """Give the id of the lease in the path. Another's gets the same 404 as one that is gone."""
         lease_id = None
         try:
-            yield (lease_id := call.caller.real_lease_id(call.tail))
+            await call.caller.check_lease(call.tail)
+            yield (lease_id := call.tail)
         except LeaseLostError:
             self._ends.pop(lease_id or "", None)
             raise Refusal(404, str(lease_lost(call.tail)), code="lease_lost") from None

@@ -7,7 +7,7 @@ import pytest
 
 from tests.stores.states import first_batch, let_pass, state_of
 from tests.support.batches import values
-from trio_longpoll import ConflictError, open_sqlite
+from trio_longpoll import ConflictError, StoreError, open_sqlite
 from trio_longpoll._core.backend import Publish
 from trio_longpoll._core.source import backend_of
 from trio_longpoll._core.state.changes import KEPT_EPOCHS, KEPT_REMOVALS
@@ -59,6 +59,22 @@ async def test_a_restored_backup_resets_later_cursors_and_reuses_no_id(path, tmp
             assert values(batch) == {"a": 1, "b": 2}
             with pytest.raises(ConflictError):
                 await source.publish({"a": 0}, expect={"a": lost[0]})
+
+
+async def test_a_backup_is_not_mixed_with_the_log_that_a_crash_left(path, tmp_path):
+    restored, log = tmp_path / "restored", tmp_path / "restored-wal"
+    async with open_sqlite(path) as source:
+        await source.publish({"a": 1})
+        with closing(sqlite3.connect(path)) as reader:
+            reader.execute("VACUUM INTO ?", (str(restored),))
+        await source.publish({"a": 2})
+        shutil.copy(f"{path}-wal", log)
+    with pytest.raises(StoreError, match=f"delete {log}"):
+        async with open_sqlite(restored):
+            pass
+    log.unlink()
+    async with open_sqlite(restored) as source:
+        assert values(await source.get("a")) == {"a": 1}
 
 
 async def test_removals_leave_the_file_and_a_cursor_from_before_them_is_reset(path):

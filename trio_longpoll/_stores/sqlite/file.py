@@ -9,11 +9,13 @@ from pathlib import Path
 
 from ..errors import StoreError
 from .failures import not_ours, opening_error, writing_error
-from .locks import LogGuard, claim, is_at
+from .locks import LogGuard, beside, claim, is_at
 from .tables import ROWS_A_STATEMENT, Commit, Contents, Tables
 
 #: How long to wait for another program that is writing to the file.
 BUSY_SECONDS = 5.0
+#: Bytes 18 and 19 of a database that is not in write-ahead mode, as ``VACUUM INTO`` makes them.
+WITHOUT_LOG = b"\x01\x01"
 
 
 class File:
@@ -38,6 +40,7 @@ class File:
         self._opened = self.path.stat()
         if not stat.S_ISREG(self._opened.st_mode):
             raise not_ours(self.path, "it is a directory or a device")
+        self._refuse_foreign_log()
         self._tables = Tables(self.path)
         self._guard = LogGuard(self.path)
         try:
@@ -69,6 +72,20 @@ class File:
             limit = self._db.getlimit(sqlite3.SQLITE_LIMIT_LENGTH)
             raise writing_error(self.path, error, limit) from error
         self._tables.committed(commit)
+
+    def _refuse_foreign_log(self) -> None:
+        """SQLite would replay a crashed file's log into a backup that was put in that file's place.
+
+        The header of a backup says that it keeps no write-ahead log, so this one is not its own.
+        """
+        log = beside(self.path, "wal")
+        if log.exists() and log.stat().st_size:
+            with self.path.open("rb") as file:
+                if file.read(20)[18:] == WITHOUT_LOG:
+                    raise StoreError(
+                        f"{self.path} is a backup, and the log beside it is of the file that it "
+                        f"replaced; stop any server of that file, and delete {log}"
+                    )
 
     def _connect(self) -> sqlite3.Connection:
         return sqlite3.connect(

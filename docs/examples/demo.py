@@ -164,9 +164,9 @@ class Load:
 
 
 async def demonstrate(fleet: Fleet) -> int:
-    print(f"$ trio-longpoll serve\n$ trio-longpoll {GATEWAY}")
+    print(f"$ trio-longpoll serve --memory\n$ trio-longpoll {GATEWAY}")
     print(f"$ trio-longpoll {REGISTER} \\\n    -- {UVICORN}")
-    state_url = await fleet.start_server("the state server", "serve --port 0")
+    state_url = await fleet.start_server("the state server", "serve --memory --port 0")
     fleet.variables["TRIO_LONGPOLL_URL"] = state_url
     async with open_client(state_url, token=os.environ.get("TRIO_LONGPOLL_TOKEN")) as fleet.client:
         async with trio.open_nursery() as nursery:

@@ -70,6 +70,14 @@ async def test_other_origins_can_neither_read_nor_write_without_a_token(host, ur
     assert host.statistics().keys == (status == 200)
 
 
+@pytest.mark.parametrize("header", ["forwarded", "x_forwarded_for", "x_real_ip"])
+async def test_a_proxy_does_not_make_other_machines_local(network, host, header):
+    for options, status in (({}, 403), ({"allow_anonymous": True}, 200)):
+        async with open_server(host, **options) as server:
+            answer = await ask(server.url, "PUT", "/v1/keys/a", 1, **{header: "192.0.2.1"})
+        assert (answer.status, host.statistics().keys) == (status, status == 200)
+
+
 async def test_cors_is_opt_in_by_origin(host, serve):
     app = "https://app.example"
     async with serve(host, token="t", allow_origins=["https://APP.example/"]) as url:

@@ -24,6 +24,9 @@ PREFLIGHT: Headers = (
     (b"access-control-max-age", b"600"),
 )
 
+#: The headers in which a proxy names the caller that it stands for.
+PROXY_HEADERS = (b"forwarded", b"x-forwarded-for", b"x-real-ip")
+
 
 class Right(Enum):
     """What a route asks of a caller before it begins."""
@@ -115,6 +118,12 @@ class Authorizer:
                 403,
                 f"a server with no token does not answer to the name {host!r}; "
                 "give it a token, or set allow_anonymous",
+            )
+        if self.loopback_only and any(map(call.header, PROXY_HEADERS)):
+            raise Refusal(
+                403,
+                "a server with no token does not answer through a proxy, whose callers may be "
+                "anywhere; give it a token, or set allow_anonymous",
             )
         if origin is not None and not trusted and origin.partition("://")[2] != host:
             raise Refusal(403, f"pages from {origin!r} may not call; add it to allow_origins")

@@ -294,7 +294,10 @@ async def test_a_relay_writes_no_more_than_its_own_token_may(network, host):
 
 async def test_a_relay_whose_token_may_not_read_every_key_says_so(network, host, access):
     async def relay(url):
-        async with open_client(url, token="secret-shop") as client, open_server(client, port=0):
+        async with (
+            open_client(url, token="secret-shop") as client,
+            open_server(client, port=0, token="own"),
+        ):
             await trio.sleep(60)
 
     async with open_server(host, access=access) as server:

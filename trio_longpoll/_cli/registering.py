@@ -8,7 +8,6 @@ told to stop only after it has been unlisted and the routers have let go of it.
 import json
 import logging
 import math
-import secrets
 import signal
 import socket
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
@@ -20,6 +19,7 @@ import trio
 from .._core.errors import AuthError, LimitError
 from .._core.tasks.nursery import open_hidden_nursery
 from .._core.tasks.signals import until_signalled
+from .._routing.discovery.naming import default_id
 from .._routing.operating.reports import TTL as REPORT_TTL
 from .._routing.operating.reports import reports_prefix
 from .._routing.replica import Replica, check_count, check_service, prefix_of, to_record
@@ -128,7 +128,7 @@ def _choose_port(options: Namespace) -> int:
 
 def _describe(options: Namespace, address: str) -> Replica:
     fields = {name: value for name in FIELDS if (value := vars(options)[name]) is not None}
-    replica_id = secrets.token_hex(6) if options.id is None else options.id
+    replica_id = default_id(options.address) if options.id is None else options.id
     replica = Replica(replica_id, address, models=options.model, **fields)
     # A record that cannot be written should be refused now, and not once a model has loaded.
     encode_value(prefix_of(options.service) + replica.id, to_record(replica))
@@ -155,7 +155,7 @@ def _add_flags(parser: ArgumentParser) -> None:
 
     record = parser.add_argument_group("the record")
     add = record.add_argument
-    add("--id", help="its name in the service (default: random)")
+    add("--id", help=f"its name in the service (default: from the address; random with {PORT})")
     add("--max-ongoing-requests", type=int, metavar="N", help="its capacity (default: 100)")
     add("--weight", type=_number, metavar="N", help="its share of the traffic (default: 1)")
     add("--version", help="the version that it runs, by which traffic can be split")

@@ -10,6 +10,7 @@ import trio
 import trustme
 from grpc_health.v1 import health, health_pb2_grpc
 
+from tests.support.serving import open_hypercorn
 from tests.transports.grpc.servers import run_server
 from trio_longpoll import Replica, SourceUnavailableError, open_host, open_server, register
 from trio_longpoll._cli.sidecar.checks import parse_check
@@ -159,3 +160,20 @@ async def test_a_server_that_recovers_leaves_its_id_to_a_successor(autojump_cloc
             await trio.sleep(5)
             assert (await host.get(KEY)).changed[KEY].value["address"] == "new"
         nursery.cancel_scope.cancel()
+
+
+async def test_the_default_check_does_not_wait_for_the_end_of_a_stream():
+    async def app(scope, receive, send):
+        if scope["type"] == "http":
+            await send({"type": "http.response.start", "status": 200})
+            await send({"type": "http.response.body", "body": b"a", "more_body": True})
+            while (await receive())["type"] != "http.disconnect":
+                pass
+
+    async with open_hypercorn(app) as address:
+        assert await parse_check(None, address, None)() is None
+
+
+async def test_a_failed_check_shows_no_key(server):
+    trouble = await parse_check("/none?api_key=hunter2", server.url, None)()
+    assert "answered with 404" in trouble and "hunter2" not in trouble

@@ -49,7 +49,11 @@ async def register(options: Namespace) -> int:
     port = str(_choose_port(options))
     replica = _describe(options, options.address.replace(PORT, port))
     checker = Checker(
-        parse_check(options.check.replace(PORT, port), replica.address, options.check_tls_ca),
+        parse_check(
+            options.check and options.check.replace(PORT, port),
+            replica.address,
+            options.check_tls_ca,
+        ),
         options.check_interval,
         options.check_timeout,
         check_count(options.check_failures, "--check-failures", 1),
@@ -168,9 +172,9 @@ def _add_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("the check").add_argument
     add(
         "--check",
-        default="tcp",
         help="a path or a URL that answers GET with 2xx; grpc or grpc:SERVICE for gRPC health "
-        "(grpcs with TLS); or tcp, a connect (the default)",
+        "(grpcs with TLS); or tcp, a connect (default: tcp for host:port, and for a URL a GET that "
+        "is answered with any status under 500)",
     )
     add_seconds("--check-interval", 1, "the time between checks")
     add_seconds("--check-timeout", 5, "the time that a check may take")

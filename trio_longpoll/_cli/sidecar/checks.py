@@ -14,6 +14,7 @@ from urllib.parse import quote, urlsplit
 import trio
 
 from ..._http.connection import ConnectionFailedError, describe
+from ..._http.credentials import hide_password
 from ..._http.endpoint import Endpoint
 from ..._http.pool import Pool
 from ..connecting import client_context
@@ -21,18 +22,22 @@ from ..connecting import client_context
 #: Returns None if the server is well, and otherwise what is wrong. Its caller limits its time.
 Check = Callable[[], Awaitable[str | None]]
 
+_BODY_SECONDS = 0.5
+
 _HEALTH_METHOD = "/grpc.health.v1.Health/Check"
 
 #: The reply's one field, as protobuf encodes it, which saves users from needing protobuf.
 _SERVING, _NOT_SERVING = b"\x08\x01", b"\x08\x02"
 
 
-def parse_check(check: str, address: str, authority: str | None) -> Check:
+def parse_check(check: str | None, address: str, authority: str | None) -> Check:
     """The check that ``--check`` names. ``authority`` is the file of ``--check-tls-ca``."""
     context = client_context(authority, None, None, "--check-tls")
-    kind, _, service = check.partition(":")
-    if check == "tcp":
+    if check is None and "://" in address:
+        return partial(_check_any_answer, _endpoint_of(address), context)
+    if check is None or check == "tcp":
         return partial(_check_tcp, _endpoint_of(address))
+    kind, _, service = check.partition(":")
     if check.startswith("/"):
         return partial(_check_http, _endpoint_of(address), _as_target(check), context)
     if kind in ("http", "https"):
@@ -46,7 +51,8 @@ def parse_check(check: str, address: str, authority: str | None) -> Check:
         tls = kind == "grpcs" or roots is not None
         return partial(_check_grpc, _endpoint_of(address), service, tls, roots)
     raise ValueError(
-        f"--check must be a path such as /health, a URL, grpc, grpc:SERVICE or tcp, not {check!r}"
+        "--check must be a path such as /health, a URL, grpc, grpc:SERVICE or tcp, "
+        f"not {hide_password(check)!r}"
     )
 
 
@@ -60,7 +66,7 @@ def _endpoint_of(address: str) -> Endpoint:
     if not address.rpartition(":")[2].isdigit():
         raise ValueError(
             "the address must be a URL, such as http://10.0.0.5:8000, or host:port, "
-            f"not {address!r}"
+            f"not {hide_password(address)!r}"
         )
     return Endpoint.parse(f"http://{address}")
 
@@ -78,19 +84,29 @@ async def _check_tcp(endpoint: Endpoint) -> str | None:
     return None
 
 
+async def _check_any_answer(endpoint: Endpoint, context: ssl.SSLContext | None) -> str | None:
+    """The check of a server whose paths are unknown. Even a 404 or a 401 shows that it serves."""
+    trouble = await _check_http(endpoint, "/", context, range(500))
+    return trouble and f"{trouble} (if the server is well, pass --check PATH or --check tcp)"
+
+
 async def _check_http(
-    endpoint: Endpoint, target: str, context: ssl.SSLContext | None
+    endpoint: Endpoint, target: str, context: ssl.SSLContext | None, good: range = range(200, 300)
 ) -> str | None:
     with closing(Pool(endpoint, context, connect_timeout=float("inf"))) as pool:
         try:
             with await pool.send("GET", target, [(b"connection", b"close")]) as response:
-                # A server that is hung up on in mid-answer logs an error each time.
-                while await response.receive_some():
-                    pass
                 status = response.status
+                # A server that is hung up on in mid-answer logs an error each time. But the
+                # answer may be a stream with no end.
+                with trio.move_on_after(_BODY_SECONDS):
+                    while await response.receive_some():
+                        pass
         except ConnectionFailedError as error:
             return str(error)
-    return None if 200 <= status < 300 else f"GET {endpoint}{target} was answered with {status}"
+    if status in good:
+        return None
+    return f"GET {hide_password(f'{endpoint}{target}')} was answered with {status}"
 
 
 async def _check_grpc(

@@ -1,5 +1,6 @@
 """``register`` as a real process, with no option but the state server's address."""
 
+import os
 import signal
 import subprocess
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -8,7 +9,7 @@ import pytest
 import trio
 
 from tests.support.programs import free_port
-from tests.support.serving import Restartable
+from tests.support.serving import Restartable, open_hypercorn
 from trio_longpoll import open_client, open_router
 from trio_longpoll.transports.http import HTTPTransport, Request
 
@@ -90,3 +91,44 @@ async def test_a_call_under_way_is_answered_though_a_successor_has_the_id(state)
         await read_log_until(child, "successor")
         child.process.terminate()
         await read_log_until(child, "still uses it")
+
+
+async def test_a_drained_replica_at_a_fixed_address_is_drained_after_a_restart(cli, server, host):
+    async def app(scope, receive, send):
+        assert scope["type"] == "http"
+        await send({"type": "http.response.start", "status": 200})
+        await send({"type": "http.response.body"})
+
+    async with open_hypercorn(app) as address:
+        async with open_register(server.url, address):
+            id, _ = await first_under(host, "replicas/s/")
+            assert (await cli("drain", "s", id))[0] == 0
+        async with open_register(server.url, address):
+            await first_under(host, "replicas/s/")
+            async with open_router(host, "s", HTTPTransport()) as router:
+                assert [each.state for each in router.statistics().replicas.values()] == [
+                    "draining"
+                ]
+
+
+async def test_an_http_server_is_listed_only_once_it_answers_under_500(server, host):
+    async def app(scope, receive, send):
+        assert scope["type"] == "http"
+        listed.append(bool((await host.get(prefixes=["replicas/"])).changed))
+        await send({"type": "http.response.start", "status": next(statuses, 404)})
+        await send({"type": "http.response.body"})
+
+    statuses, listed = iter([503, 500, 503]), []
+    async with open_hypercorn(app) as address, open_register(server.url, address):
+        await first_under(host, "replicas/s/")
+        assert listed[:4] == [False] * 4
+
+
+async def test_the_command_gets_no_token_or_key(server):
+    names = ["TOKEN", "READ_TOKEN", "RELAY_TOKEN", "API_KEY", "REPLICA_API_KEY", "ETCD_PASSWORD"]
+    given = {f"TRIO_LONGPOLL_{name}": "a-long-enough-secret" for name in names}
+    given |= {"TRIO_LONGPOLL_URL": server.url, "MODEL": "small"}
+    command = ("--", *PROGRAM, "variables")
+    async with open_register(server.url, HTTP, *command, env=os.environ | given) as child:
+        inherited = set((await child.read_line()).split())
+    assert inherited & given.keys() == {"TRIO_LONGPOLL_URL", "MODEL"}

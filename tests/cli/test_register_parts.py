@@ -164,11 +164,11 @@ async def test_a_server_that_recovers_leaves_its_id_to_a_successor(autojump_cloc
 
 async def test_the_default_check_does_not_wait_for_the_end_of_a_stream():
     async def app(scope, receive, send):
-        if scope["type"] == "http":
-            await send({"type": "http.response.start", "status": 200})
-            await send({"type": "http.response.body", "body": b"a", "more_body": True})
-            while (await receive())["type"] != "http.disconnect":
-                pass
+        assert scope["type"] == "http"
+        await send({"type": "http.response.start", "status": 200})
+        await send({"type": "http.response.body", "body": b"a", "more_body": True})
+        while (await receive())["type"] != "http.disconnect":
+            pass
 
     async with open_hypercorn(app) as address:
         assert await parse_check(None, address, None)() is None

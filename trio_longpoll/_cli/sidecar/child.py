@@ -60,6 +60,15 @@ class Child:
         self.started.set()
 
 
+def _inherited_variables() -> dict[str, str]:
+    """The environment without our own variables, which hold tokens and keys, but for the URL."""
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith("TRIO_LONGPOLL_") or name == "TRIO_LONGPOLL_URL"
+    }
+
+
 @asynccontextmanager
 async def open_child(
     command: list[str], variables: Mapping[str, str], stop_signal: int, stop_seconds: float
@@ -76,7 +85,7 @@ async def open_child(
             settings = map(str, (REAPER, theirs.fileno(), int(stop_signal), stop_seconds))
             reaper = await trio.lowlevel.open_process(
                 [sys.executable, "-I", "-S", *settings, *command],
-                env={**os.environ, **variables},
+                env={**_inherited_variables(), **variables},
                 pass_fds=[theirs.fileno()],
                 # Ctrl-C must not reach the server, which has to serve until it is unlisted.
                 start_new_session=True,

@@ -1,0 +1,28 @@
+"""The README's commands, typed into a shell in a clone."""
+
+import re
+import shutil
+
+import trio
+
+from tests.support.programs import EXAMPLES, ROOT, require, wait_for_port
+from tests.test_docs import steps
+from tests.test_guides import open_shell, with_free_ports
+
+
+async def test_the_commands_under_use_work_as_typed(tmp_path):
+    require("curl")
+    shutil.copytree(EXAMPLES, tmp_path / EXAMPLES.relative_to(ROOT))
+    section = re.search(r"^## Use\n.*?^## ", (ROOT / "README.md").read_text(), re.M | re.S)[0]
+    text, ports = with_free_ports(section)
+    *starts, (call, shown) = steps(text)
+    assert len(starts) == 3
+    async with open_shell(tmp_path, f"http://127.0.0.1:{ports['7411']}") as type_in:
+        for command, _ in starts:
+            # The last one keeps its terminal, and the reader opens another.
+            await type_in(f"{{ {command.removesuffix('&')} &\n}} > /dev/null < /dev/null")
+        await wait_for_port(int(ports["8000"]))
+        assert await type_in(f"{call} > answer") == 0
+        assert await trio.Path(tmp_path / "answer").read_text() == shown
+        # The newest job is stopped first, so that register can still reach the state server.
+        await type_in("for job in $(jobs -p | tac); do kill $job; wait $job; done")

@@ -1,10 +1,12 @@
+from functools import partial
+
 import attrs
 import pytest
 import trio
 import trio.testing
 
 from tests.support.serving import Restartable
-from trio_longpoll import open_client, open_server, open_value, open_view, run_callbacks
+from trio_longpoll import lead, open_client, open_server, open_value, open_view, run_callbacks
 
 settle = trio.testing.wait_all_tasks_blocked
 
@@ -25,14 +27,14 @@ async def test_a_bad_value_is_logged_and_the_last_good_one_kept(host, caplog):
             assert "'quota'" in caplog.text
 
 
-async def test_without_a_default_opening_waits_for_a_good_value(host, nursery):
+async def test_without_a_default_a_lenient_opening_waits_for_a_good_value(host, nursery):
     async def publish():
         for value in ("bad", {"rps": 3}):
             await settle()
             host.notify_changed({"quota": value})
 
     nursery.start_soon(publish)
-    async with open_value(host, "quota", type=Quota) as quota:
+    async with open_value(host, "quota", type=Quota, require_valid=False) as quota:
         assert quota.value == Quota(3)
 
 
@@ -168,28 +170,23 @@ async def test_callbacks_run_on_the_calling_task_and_their_error_comes_out(host)
     assert host.statistics().listeners == 0
 
 
-@pytest.mark.parametrize("default", [False, ...])
-async def test_a_program_can_refuse_to_start_on_a_bad_value(host, default):
+@pytest.mark.parametrize("options", [{}, {"default": False}, {"default": False, "wait": False}])
+async def test_a_program_does_not_start_on_a_bad_value(host, options):
     host.notify_changed({"kill": "true"})
     with pytest.raises(ValueError, match=r"'kill' does not fit.*bool.*publish one that fits"):
-        async with open_value(host, "kill", type=bool, default=default, require_valid=True):
+        async with open_value(host, "kill", type=bool, **options):
             pytest.fail("it started")
     assert host.statistics().listeners == 0
 
 
-async def test_requiring_a_valid_value_allows_an_absent_key_and_later_bad_values(host):
-    async with open_value(host, "kill", type=bool, default=False, require_valid=True) as kill:
+async def test_an_absent_key_and_later_bad_values_do_not_stop_a_program(host):
+    async with open_value(host, "kill", type=bool, default=False) as kill:
         assert (kill.value, kill.stale) == (False, False)
         for published, stale in [(True, False), ("no", True), (0, True), (True, False)]:
             host.notify_changed({"kill": published})
             await settle()
             assert (kill.value, kill.stale) == (True, stale)
     assert (host.statistics().bad_values, kill.stale) == (2, True)
-
-
-async def test_a_valid_value_cannot_be_required_without_waiting(host):
-    with pytest.raises(ValueError, match="wait=False"):
-        await open_value(host, "a", default=1, wait=False, require_valid=True).__aenter__()
 
 
 async def test_a_bad_value_in_the_cache_does_not_stop_a_program_once_it_is_mended(host, tmp_path):
@@ -200,14 +197,14 @@ async def test_a_bad_value_in_the_cache_does_not_stop_a_program_once_it_is_mende
         host.notify_changed({"kill": True})
         async with (
             open_client(server.url, cache=tmp_path / "cache", timeout=60) as client,
-            open_value(client, "kill", type=bool, default=False, require_valid=True) as kill,
+            open_value(client, "kill", type=bool, default=False) as kill,
         ):
             assert (kill.value, kill.stale) == (True, False)
 
 
 async def test_a_default_that_stands_in_for_a_bad_value_shows_as_stale(host):
     host.notify_changed({"kill": "true"})
-    async with open_value(host, "kill", type=bool, default=False) as kill:
+    async with open_value(host, "kill", type=bool, default=False, require_valid=False) as kill:
         assert (kill.value, kill.stale, host.statistics().bad_values) == (False, True, 1)
         host.notify_changed(remove=["kill"])
         await settle()
@@ -234,3 +231,33 @@ async def test_values_and_views_are_stale_while_cut_off_or_kept_past_a_reset(net
             assert (view.value.get("a", 0), view.stale) == (value.value, value.stale)
             seen.append((value.value, value.stale))
     assert seen == [(0, True), (1, False), (1, True), (1, True), (2, False)]
+
+
+@pytest.mark.parametrize("mode", ["stream", "poll"])
+async def test_a_reset_takes_nothing_from_readers_whose_keys_are_unchanged(network, nursery, mode):
+    same = {"stop": True, "p/a": 1, "leader": "another"}
+    server = await Restartable(nursery).start(state={**same, "p/b": 1})
+    calls = []
+
+    async def stand():
+        async with lead(client, "leader"):
+            calls.append("led")
+
+    async with (
+        open_client(server.url, mode=mode) as upstream,
+        open_server(upstream, port=0) as relay,
+        open_client(relay.url, mode=mode) as client,
+        open_value(client, "stop", default=False) as value,
+        open_view(client, "stop", prefixes=["p/"]) as view,
+        trio.open_nursery() as readers,
+    ):
+        readers.start_soon(stand)
+        follow = partial(run_callbacks, client, {"stop": calls.append}, on_removed=calls.append)
+        await readers.start(follow)
+        await server.stop()
+        await server.start(state=same)
+        await trio.sleep(60)
+        assert client.statistics().resyncs == 1
+        assert (value.value, value.stale, calls) == (True, False, [True])
+        assert (view.value, view.stale) == ({"stop": True, "p/a": 1}, False)
+        readers.cancel_scope.cancel()

@@ -10,8 +10,9 @@ from typing import Any, NoReturn, TypeVar, overload
 import msgspec
 import trio
 
-from ._core.arguments import check_mapping
+from ._core.arguments import check_mapping, check_prefixes
 from ._core.errors import SourceUnavailableError
+from ._core.listening.last_good import LastGood
 from ._core.listening.listener import Listener
 from ._core.source import Source, backend_of
 from ._core.state.batch import Batch
@@ -80,35 +81,32 @@ async def open_value(
     default: Any = ...,
     wait: bool = True,
     keep_on_reset: bool = False,
-    require_valid: bool = False,
+    require_valid: bool = True,
 ) -> AsyncIterator[Value[Any]]:
     """Follow one key as a :class:`Value`, for the length of an ``async with`` block.
 
     Args:
         type: What to convert each value to: an attrs class, a dataclass, or anything else that
             ``msgspec.convert`` takes. A value that does not fit is logged and counted, and the
-            last good one is kept, as :attr:`Value.stale` shows.
+            last good one is kept, as :attr:`Value.stale` shows. A client's ``cache`` keeps that
+            one across restarts.
         default: The value while the key is absent. Without one, entering the block waits until
-            the key has a good value, and a removal keeps the last.
-        wait: If false, start on the default rather than wait for the source.
+            the key has a value, and a removal keeps the last.
+        wait: If false, start on the cache's value or the default rather than wait for the source.
         keep_on_reset: Ignore a removal that comes from a ``reset``, so that a host that restarts
             empty reverts nothing.
-        require_valid: Refuse to start on a value that does not fit, rather than take the default
-            or wait for a good one. Later bad values are ignored as usual.
+        require_valid: If false, and the value does not fit and there is no last good one, start on
+            the default, or wait for a good value, rather than raise.
 
     Raises:
-        ValueError: With ``require_valid``, on entering: the key's value does not fit ``type``.
+        ValueError: On entering: the key's value does not fit ``type``, and no earlier one is known.
     """
     refuse_asyncio()
     if default is ... and not wait:
         raise ValueError(f"wait=False needs a default for {key!r} to start on")
-    if require_valid and not wait:
-        raise ValueError(f"require_valid must wait for the value of {key!r}; leave out wait=False")
     msgspec.inspect.type_info(type)  # An unusable type fails here, not as every value being bad.
-    value: Value[Any] = Value(default)
-    cell = cell_of(value)
-    # Whether the source has said anything, and whether the value reflects what it last said.
-    heard = current = False
+    hub = backend_of(source).hub
+    last_good = hub.last_good or LastGood()
 
     def convert(raw: Any) -> Any:
         try:
@@ -116,26 +114,49 @@ async def open_value(
         except (msgspec.ValidationError, TypeError, ValueError) as error:
             raise BadValueError(f"the value of {key!r} does not fit {type!r}: {error}") from None
 
+    def recall() -> Any:
+        """The last good value of an earlier run, or else the default."""
+        nonlocal has_good
+        for raw in last_good.recall(key):
+            with suppress(BadValueError):
+                found, has_good = convert(raw), True
+                return found
+        has_good = False
+        return default
+
+    # Whether the source has said anything, whether the value reflects what it last said, and
+    # whether the value is one that was published.
+    heard = current = has_good = False
+    value: Value[Any] = Value(recall())
+    cell = cell_of(value)
+
     def take(batch: Batch) -> None:
-        nonlocal heard, current
-        if key in batch.changed:
+        nonlocal heard, current, has_good
+        if has_good and not heard:
+            cell.set(recall())  # The key may have been removed on purpose since we began.
+        if (update := batch.changed.get(key)) is not None:
             try:
-                cell.set(convert(batch.changed[key].value))
-                current = True
+                cell.set(convert(update.value))
+                last_good.remember(key, repr(type), update.value)
+                current = has_good = True
             except BadValueError as error:
                 current = False
-                backend_of(source).hub.bad_values += 1
+                hub.bad_values += 1
                 logger.error("ignoring a value of %r: %s", key, error.__context__)
+        elif not heard:
+            # An absent key that has a last good value was taken by a reset.
+            if has_good and not keep_on_reset:
+                cell.set(default)
+                has_good = False
+            current = default is not ... and not has_good
         elif key in batch.removed:
             current = default is not ... and not (keep_on_reset and batch.reset)
             if current:
                 cell.set(default)
-        elif not heard:
-            current = default is not ...
         heard = True
 
     async def is_ready(batch: Batch) -> bool:
-        if not require_valid or current:
+        if current or has_good or not require_valid:
             return value.value is not ...
         if key in batch.changed:
             # It may come from a client's cache. If a server has a better one by now, to refuse
@@ -146,7 +167,10 @@ async def open_value(
                 if key in batch.changed:
                     convert(batch.changed[key].value)
             except BadValueError as error:
-                raise ValueError(f"{error}; publish one that fits, or remove the key") from None
+                raise ValueError(
+                    f"{error}; publish one that fits, or remove the key. "
+                    "To start without it, pass require_valid=False"
+                ) from None
         return False
 
     cell.is_stale = lambda: not current or _is_cut_off(source)
@@ -169,9 +193,12 @@ async def open_view(
 
     Args:
         wait: If false, start empty rather than wait for the source.
-        keep_on_reset: Ignore removals that come from a ``reset``.
+        keep_on_reset: Ignore removals that come from a ``reset``. A client's ``cache`` keeps those
+            keys across restarts.
     """
     refuse_asyncio()
+    prefixes = tuple(check_prefixes(prefixes))
+    last_good = backend_of(source).hub.last_good or LastGood()
     state: dict[str, Any] = {}
     view: Value[Mapping[str, Any]] = Value(MappingProxyType({}))
 
@@ -182,15 +209,25 @@ async def open_view(
 
     def take(batch: Batch) -> None:
         nonlocal heard
+        if keep_on_reset and not heard:
+            state.update(
+                (key, value)
+                for key, _, value in last_good
+                if key in keys or key.startswith(prefixes)
+            )
+            kept.update(state)
         heard = True
         if keep_on_reset and batch.reset:
-            kept.update(state.keys() & batch.removed)
+            for key in state.keys() & batch.removed:
+                kept.add(key)
+                last_good.remember(key, "view", state[key])
         else:
             for key in batch.removed:
                 state.pop(key, None)
                 kept.discard(key)
-        if kept:
-            kept.difference_update(batch.changed)
+        for key in kept.intersection(batch.changed):
+            kept.remove(key)
+            last_good.discard(key, "view")
         state.update((key, update.value) for key, update in batch.changed.items())
         cell.set(MappingProxyType(state.copy()))
 
@@ -211,7 +248,7 @@ async def _following(
     wait: bool,
     is_ready: Callable[[Batch], Awaitable[bool]] | None = None,
 ) -> AsyncIterator[None]:
-    """Pass each batch to ``take``. Entering waits for the first, or until ``is_ready``."""
+    """Pass each batch to ``take``. Entering waits for the first, and then until ``is_ready``."""
 
     async def follow() -> None:
         async for batch in listener:
@@ -219,15 +256,12 @@ async def _following(
 
     try:
         with listener:
-            if wait:
-                async for batch in listener:
-                    take(batch)
-                    if is_ready is None or await is_ready(batch):
-                        break
-            else:
+            if not wait:
                 await trio.lowlevel.checkpoint()
-                with suppress(trio.WouldBlock):
-                    take(listener.receive_nowait())
+            with suppress(trio.WouldBlock):
+                take(batch := await listener.receive() if wait else listener.receive_nowait())
+                while is_ready is not None and not await is_ready(batch):
+                    take(batch := await listener.receive())
             async with open_hidden_nursery() as nursery:
                 nursery.start_soon(follow)
                 yield

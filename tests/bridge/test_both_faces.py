@@ -178,7 +178,7 @@ async def test_a_replica_is_listed_for_the_length_of_its_block(face, client):
 async def test_errors_on_entering_cross_too(face, client):
     await client.publish({"rps": "many"})
     with pytest.raises(ValueError, match="does not fit"):
-        await face.open_value(client, "rps", type=int, require_valid=True).__aenter__()
+        await face.open_value(client, "rps", type=int).__aenter__()
     with pytest.raises(TimeoutError):
         await face.open_value(client, "absent", timeout=0.01).__aenter__()
     with pytest.raises(TypeError, match="source must come from"):

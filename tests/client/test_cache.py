@@ -91,7 +91,7 @@ async def test_a_cache_resumes_without_a_reset(network, nursery, host, tmp_path)
         (lambda data: b"", "truncated"),
         (lambda data: data[:-20], "checksum"),
         (lambda data: data.replace(b'"rps":10', b'"rps":90'), "checksum"),
-        (lambda data: data.replace(b'"version":1', b'"version":2'), "version 2"),
+        (lambda data: data.replace(b'"version":2', b'"version":3'), "version 3"),
         (lambda data: b'{"format": "other", "version": 1}', "not a trio-longpoll cache"),
         (lambda data: b"\xff" * 100, "malformed"),
         (lambda data: with_checksum(WITH_EMPTY_KEY), "must not be empty"),

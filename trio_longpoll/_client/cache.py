@@ -1,7 +1,7 @@
 """A client's last state, on disk.
 
 The file has two lines of JSON: a header with the format, its version and the SHA-256 of the second
-line, and then the state.
+line, and then the state, with the last good values of the keys that followers read.
 """
 
 import logging
@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
+from typing import Any
 
 import attrs
 import trio
@@ -18,6 +19,7 @@ from msgspec import Struct
 
 from .._core.errors import LimitError
 from .._core.listening.hub import Hub
+from .._core.listening.last_good import LastGood
 from .._core.listening.mirror import mirror_sliced
 from .._core.listening.topics import names_of
 from .._core.state.batch import NO_KEYS, Batch, Update
@@ -31,7 +33,7 @@ from .interest import Interest
 logger = logging.getLogger("trio_longpoll.cache")
 
 FORMAT = "trio-longpoll-cache"
-VERSION = 1
+VERSION = 2
 
 #: The least time between two writes.
 WRITE_SECONDS = 1.0
@@ -43,11 +45,19 @@ class CacheHeader(Struct):
     sha256: str = ""
 
 
+class GoodValue(Struct):
+    key: str
+    reader: str
+    value: Any
+
+
 class CacheBody(Struct):
     snapshot_id: str
     keys: list[str]
     prefixes: list[str]
     state: dict[str, Entry]
+    #: Version 1 lacks this.
+    last_good: list[GoodValue] | None = None
 
 
 @attrs.frozen
@@ -56,6 +66,7 @@ class Saved:
     keys: list[str]
     prefixes: list[str]
     state: Mapping[str, Update]
+    last_good: list[GoodValue]
 
 
 class BadCacheError(Exception):
@@ -65,7 +76,12 @@ class BadCacheError(Exception):
 async def encode_body(saved: Saved) -> list[bytes | memoryview]:
     """The second line, in parts."""
     start = encode(
-        {"snapshot_id": saved.snapshot_id, "keys": saved.keys, "prefixes": saved.prefixes}
+        {
+            "snapshot_id": saved.snapshot_id,
+            "keys": saved.keys,
+            "prefixes": saved.prefixes,
+            "last_good": saved.last_good,
+        }
     )
     return [start[:-1], b',"state":', *await encode_changed(saved.state), b"}"]
 
@@ -87,9 +103,9 @@ def unframe(data: bytes) -> bytes:
         raise BadCacheError(str(error)) from None
     if header.format != FORMAT:
         raise BadCacheError("it is not a trio-longpoll cache")
-    if header.version != VERSION:
+    if not 1 <= header.version <= VERSION:
         raise BadCacheError(
-            f"it has format version {header.version}, and this release reads {VERSION}"
+            f"it has format version {header.version}, and this release reads up to {VERSION}"
         )
     body = body.rstrip(b"\r\n")
     if sha256(body).hexdigest() != header.sha256:
@@ -108,7 +124,10 @@ async def decode_body(data: bytes) -> Saved:
         raise BadCacheError("its snapshot id is malformed")
     if "" in body.keys:  # Every server would refuse the feed.
         raise BadCacheError("a key must not be empty")
-    return Saved(body.snapshot_id, body.keys, body.prefixes, state)
+    last_good = body.last_good
+    if last_good is None:  # Any value of a watched key may be the last good one.
+        last_good = [GoodValue(key, "", state[key].value) for key in body.keys if key in state]
+    return Saved(body.snapshot_id, body.keys, body.prefixes, state, last_good)
 
 
 class Cache:
@@ -120,6 +139,7 @@ class Cache:
         self._interest = interest
         self._outdated = trio.Event()
         self._failing = False
+        self._last_good = hub.last_good = LastGood(self.note_change)
 
     async def load(self) -> None:
         try:
@@ -131,6 +151,8 @@ class Cache:
             return
         await mirror_sliced(self._hub, Batch(saved.state, NO_KEYS, saved.snapshot_id))
         self._interest.restore(names_of(saved.keys, saved.prefixes))
+        for each in saved.last_good:
+            self._last_good.remember(each.key, each.reader, each.value)
 
     def note_change(self) -> None:
         self._outdated.set()
@@ -165,13 +187,15 @@ class Cache:
         changes, interest = self._hub.changes, self._interest
         snapshot_id, names = changes.snapshot_id, Names.of(interest.mirrored)
         state = changes.updates.copy()
+        self._last_good.forget({key for key, *_ in self._last_good if not interest.holds_key(key)})
+        last_good = [GoodValue(*each) for each in self._last_good]
         if interest.is_dropping:
             keys, prefixes = set(names.keys), tuple(names.prefixes)
             async for part in in_slices(list(state)):
                 for key in part:
                     if key not in keys and not key.startswith(prefixes):
                         del state[key]
-        return Saved(snapshot_id, names.keys, names.prefixes, state)
+        return Saved(snapshot_id, names.keys, names.prefixes, state, last_good)
 
     # On a worker thread
 

@@ -50,6 +50,8 @@ class MirrorWriter:
                 raise SourceUnavailableError("a server sent a state older than the one before")
             tick = hub.changes.tick
             await mirror_sliced(hub, batch, message.history)
+            if hub.last_good is not None and batch.removed and not batch.reset:
+                hub.last_good.forget(batch.removed)  # Someone meant these to go.
             interest.barrier.note_batch()
             reshaped = False
             if answers is not None and answers is interest.round:

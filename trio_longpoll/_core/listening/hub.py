@@ -21,6 +21,7 @@ from ..tasks.slices import SLICE, Steps, is_long, run_at_once, slices_of, take_t
 from .batches import CatchUpBatches, DueBatches
 from .footprint import Footprint
 from .freshness import Freshness
+from .last_good import LastGood
 from .topics import Mark, Name, Subscriber, Topic, Topics
 
 
@@ -57,6 +58,8 @@ class Hub:
         self.catch_up_batches = CatchUpBatches(self.changes)
         self.demand = Demand()
         self.freshness = Freshness(self.now)
+        #: Set by a client's cache, which alone can keep these past the end of the program.
+        self.last_good: LastGood | None = None
         self.topics = Topics()
         self.subscriptions: dict[Subscriber, None] = {}
         #: Subscriptions that are due something which the change set cannot give yet.

@@ -217,7 +217,10 @@ async def test_a_client_moves_to_a_relay_that_started_later_without_a_reset(netw
 
 async def test_a_relay_whose_token_is_refused_fails_its_block(network, nursery):
     origin = await Restartable(nursery, token="writer", read_token="reader").start()
-    async with open_client(origin.url, token="reader") as upstream, open_served(upstream) as client:
+    async with (
+        open_client(origin.url, token="reader") as upstream,
+        open_served(upstream, {"allow_anonymous": True}) as client,
+    ):
         with pytest.raises(AuthError, match="its own source"):
             await client.publish({"a": 1})
     with pytest.raises(AuthError):

@@ -63,8 +63,8 @@ FAULTS = [
     ),
     Fault(
         "take the grants of an access file that is half written",
-        "_server/access/file.py",
-        "if await read() != content:",
+        "_files.py",
+        "if not is_due and _lacks_part(waiting, self._taken):",
         "if False:",
         "tests/server/test_access_file.py",
     ),

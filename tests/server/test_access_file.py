@@ -3,15 +3,15 @@ import logging
 from hashlib import sha256
 
 import pytest
+import trio
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support.batches import until
 from tests.support.grants import covers
 from tests.support.serving import ask
+from tests.support.threads import run_threads_inline
 from trio_longpoll import Access, open_access, open_server
-from trio_longpoll._server.access import file as access_file
-from trio_longpoll._server.access.file import parse_toml
+from trio_longpoll._server.access.file import read_tokens
 from trio_longpoll._server.access.grants import Grant, read_grants
 from trio_longpoll._server.access.scope import Scope
 
@@ -22,13 +22,15 @@ BANK = '[bank]\ntoken = "bank-token"\nread = [""]\n'
 
 
 def read(content):
-    return read_grants(parse_toml(content if isinstance(content, bytes) else content.encode()))
+    return read_grants(read_tokens(content if isinstance(content, bytes) else content.encode()))
 
 
 @pytest.mark.parametrize(
     "content",
     [
         SHOP,
+        SHOP.encode("utf-16"),
+        SHOP.encode("utf-16-be"),
         "\ufeff" + SHOP.replace("\n", "\r\n"),
         SHOP.replace(f'token = "{SECRET}"', f'token_sha256 = "{DIGEST.hex().upper()}"'),
         SHOP.replace('["flags/", "shop/"]', '["shop/", "flags/a", "flags/", "shop/",]'),
@@ -44,11 +46,11 @@ def test_the_ways_to_write_one_grant_give_the_same(content):
     ("content", "cause"),
     [
         (" \n", "it is empty"),
-        (SHOP.encode("utf-16"), "not UTF-8"),
-        (f"[shop]\ntoken = {SECRET}", r"not valid TOML \(at line 2, column 9\)"),
+        (SHOP.encode() + b"# \xe9", "line 5 is not valid UTF-8"),
+        (f"[shop]\ntoken = {SECRET}", r"not valid TOML: .* \(at line 2, column 9\)"),
         (f"[{SECRET}]\n[{SECRET}]", "not valid TOML"),
-        ("a = " + "[" * 5000, "not valid TOML"),
-        ("a = " + "1" * 5000, "not valid TOML"),
+        ("a = " + "[" * 5000, "nests too deep"),
+        ("a = " + "1" * 5000, "5000 digits"),
         (f'{SECRET} = "shop"', "entry 1 is not a table"),
         (f'[[shop]]\ntoken = "{SECRET}"', "entry 1 is not a table"),
         (f'[{SECRET}]\ntoken = "{SECRET}"', "name of entry 1 is a token"),
@@ -125,9 +127,8 @@ async def test_a_bad_file_is_an_error_at_the_start(tmp_path):
 
 
 @pytest.fixture
-def file(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(access_file, "READ_INTERVAL", 0.001)
-    monkeypatch.setattr(access_file, "SETTLE_SECONDS", 0.001)
+def file(tmp_path, monkeypatch, caplog, network):
+    run_threads_inline(monkeypatch)
     caplog.set_level(logging.INFO, "trio_longpoll.server")
     (tmp_path / "access.toml").write_text(SHOP)
     return tmp_path / "access.toml"
@@ -141,7 +142,8 @@ async def test_a_changed_file_holds_and_a_broken_one_keeps_the_last_good(host, f
         else:
             file.with_name("next").write_text(content)
             file.with_name("next").replace(file)
-        await until(lambda: logged in caplog.text)
+        await trio.sleep(6)
+        assert logged in caplog.text
         answers = [
             await ask(server.url, "GET", "/v1/keys/flags/a", authorization=f"Bearer {token}")
             for token in (SECRET, "bank-token")
@@ -163,15 +165,14 @@ async def test_a_changed_file_holds_and_a_broken_one_keeps_the_last_good(host, f
         assert await after("# No one.", "again") == [401, 401]
 
 
-async def test_a_file_that_is_caught_half_written_withdraws_no_token(file, caplog, monkeypatch):
-    contents = [SHOP + BANK, SHOP]
-    monkeypatch.setattr(
-        type(file),
-        "read_bytes",
-        lambda _: (contents.pop(0) if contents else SHOP + BANK + "#").encode(),
-    )
+@pytest.mark.parametrize("lines", range(1, 7))
+async def test_a_writer_that_pauses_withdraws_nothing(file, lines):
+    file.write_text(SHOP + BANK)
     async with open_access(file) as access:
         taken = []
         access.replace = taken.append
-        await until(lambda: caplog.records)
-    assert [list(tokens) for tokens in taken] == [["shop", "bank"]]
+        file.write_text("\n".join((SHOP + BANK).splitlines()[:lines]))
+        await trio.sleep(4)
+        file.write_text(SHOP + BANK.replace("bank-token", "new"))
+        await trio.sleep(1)
+    assert [tokens["bank"] for tokens in taken] == [{"token": "new", "read": [""]}]

@@ -181,10 +181,7 @@ async def test_a_closed_standard_input_is_one_line_and_exit_2(cli, monkeypatch):
     assert await cli("load", "-") == (2, "", "trio-longpoll: standard input: it is closed\n")
 
 
-async def test_export_can_leave_out_leased_keys(cli, host):
-    host.notify_changed({"a/kept": 1, "other": 2})
-    async with host.lease(600) as lease:
-        await host.publish({"a/leased": 3}, lease=lease)
-        assert json.loads((await cli("export", "--no-leased"))[1]) == {"a/kept": 1, "other": 2}
-        assert json.loads((await cli("export", "--no-leased", "--prefix=a/"))[1]) == {"a/kept": 1}
-        assert "a/leased" in json.loads((await cli("export"))[1])
+async def test_replicas_shows_no_password(cli, host):
+    host.notify_changed({"replicas/s/a": {"address": "http://me:hunter2@a"}})
+    for flags in ([], ["--json"]):
+        assert "http://***@a" in (await cli("replicas", "s", *flags))[1]

@@ -7,7 +7,8 @@ import trio
 
 from tests.cli.running import finish, open_command, state_of
 from tests.support.serving import Restartable
-from trio_longpoll import Limits, SourceUnavailableError
+from tests.support.threads import run_threads_inline
+from trio_longpoll import Access, Limits, SourceUnavailableError
 from trio_longpoll._cli.program import run
 from trio_longpoll._core.source import backend_of
 
@@ -53,6 +54,7 @@ async def test_toml_dates_become_iso_text(cli, host, tmp_path):
         ("a.toml", b"a = 1\nb = yes", "line 2"),
         ("a.toml", b"a = 1\nb = nan", "value of 'b'"),
         ("a.toml", b"\n", "empty"),
+        ("a.toml", b'["replicas/s/a"]\naddress = "a"\nversion = 1.10', "quote it"),
     ],
 )
 async def test_a_broken_file_gets_its_cause_and_publishes_nothing(
@@ -74,26 +76,44 @@ async def test_only_prune_removes_other_keys(cli, host, tmp_path):
     assert await state_of(host) == {"other": 2, "app/new": 3}
 
 
+async def test_a_file_with_only_a_comment_prunes_nothing(host, server, tmp_path):
+    host.notify_changed({"a": 1})
+    (path := tmp_path / "a.toml").write_text("# To do.")
+    async with open_command("load", path, "--prune", "", "--url", server.url) as child:
+        code, err = await finish(child)
+    assert code == 2 and "--force" in err and await state_of(host) == {"a": 1}
+
+
+@pytest.mark.parametrize(("state", "prefix"), [({}, ""), ({"flag/a": 2}, "flags/")])
+async def test_a_whole_prefix_is_pruned_only_by_force(cli, host, tmp_path, state, prefix):
+    host.notify_changed({"flags/a": 1})
+    (path := tmp_path / "a.json").write_text(json.dumps(state))
+    assert (await cli("load", path, "--prune", prefix))[0] == 2
+    assert await state_of(host) == {"flags/a": 1}
+    assert (await cli("load", path, "--prune", prefix, "--force"))[0] == 0
+    assert await state_of(host) == state
+
+
 async def test_watch_publishes_edits_until_sigterm(host, server, tmp_path):
     (path := tmp_path / "a.toml").write_text("a = 1\nb = 2")
     async with open_command("load", path, "--watch", "--json", "--url", server.url) as child:
         assert json.loads(await child.read_line())["set"] == ["a", "b"]
-        path.write_text("a = 1\nc = 3")
+        path.write_text("a = 1\nb = 2\nc = 3")
         done = json.loads(await child.read_line())
-        assert (done["set"], done["removed"]) == (["c"], ["b"])
+        assert (done["set"], done["removed"]) == (["c"], [])
         child.process.terminate()
         assert await finish(child) == (0, "")
-    assert await state_of(host) == {"a": 1, "c": 3}
+    assert await state_of(host) == {"a": 1, "b": 2, "c": 3}
 
 
 class Watching:
     """``load --watch`` of a file that starts as ``a = 1``, on the virtual clock."""
 
-    def __init__(self, nursery, path):
+    def __init__(self, nursery, path, flags):
         self.path = path
-        self.server = Restartable(nursery, limits=Limits(max_value_bytes=10))
+        self.server = Restartable(nursery, limits=Limits(max_value_bytes=100))
         path.write_text("a = 1")
-        nursery.start_soon(run, ["load", str(path), "--watch", "--url", self.server.url])
+        nursery.start_soon(run, ["load", str(path), "--watch", "--url", self.server.url, *flags])
 
     async def settle(self):
         await trio.sleep(20)
@@ -101,17 +121,29 @@ class Watching:
 
 
 @pytest.fixture
-async def watching(network, nursery, tmp_path, monkeypatch):
-    # The virtual clock would run on while a thread reads the file or prints.
-    async def on_this_thread(function, *arguments, **_):
-        await trio.lowlevel.checkpoint()
-        return function(*arguments)
-
-    monkeypatch.setattr(trio.to_thread, "run_sync", on_this_thread)
-    return Watching(nursery, tmp_path / "a.toml")
+def flags():
+    return []
 
 
-@pytest.mark.parametrize("broken", ["a = 2\nb = ", "", None, "a = 2\nb = 'past the limit'"])
+@pytest.fixture
+async def watching(network, nursery, tmp_path, monkeypatch, flags):
+    run_threads_inline(monkeypatch)
+    return Watching(nursery, tmp_path / "a.toml", flags)
+
+
+@pytest.mark.parametrize(
+    "broken",
+    [
+        "a = 2\nb = ",
+        "",
+        None,
+        "# no keys",
+        f"a = 2\nb = '{'past the limit' * 9}'",
+        "a = 2\n'_services/llm' = {attempt_timeout = '2s'}",
+        "a = 2\n'replicas/llm/a' = {address = 'a', version = 1.10}",
+        "a = 2\n'replicas/llm/a' = {address = 'a'}\n'_services/llm' = {split = {v1 = 1}}",
+    ],
+)
 async def test_watch_keeps_the_last_good_state(watching, autojump_clock, caplog, broken):
     await watching.server.start()
     assert await watching.settle() == {"a": 1}
@@ -132,8 +164,82 @@ async def test_watch_waits_for_a_server_and_leaves_other_keys_alone(watching, au
     assert await watching.settle() == {"a": 1, "other": 0}
     watching.path.write_text("a = true")
     assert (await watching.settle())["a"] is True
-    watching.path.write_text("# no keys")
-    assert await watching.settle() == {"other": 0}
+    watching.path.write_text("b = 1")
+    assert await watching.settle() == {"b": 1, "other": 0}
+
+
+WHOLE = "a = 1\n[shop]\npercent = 5\nclosed = true\n[[hosts]]\nid = 1\n[[hosts]]\nid = 2\n"
+
+
+@pytest.mark.parametrize("lines", range(1, 8))
+async def test_watch_takes_nothing_away_while_a_writer_pauses(watching, autojump_clock, lines):
+    await watching.server.start()
+    watching.path.write_text(WHOLE)
+    state = await watching.settle()
+    publishes = watching.server.host.statistics().publishes
+    watching.path.write_text("\n".join(WHOLE.splitlines()[:lines]))
+    await trio.sleep(4)
+    watching.path.write_text(WHOLE.replace("a = 1", "a = 2"))
+    await trio.sleep(1)
+    assert await state_of(watching.server.host) == state | {"a": 2}
+    assert watching.server.host.statistics().publishes == publishes + 1
+
+
+@pytest.mark.parametrize("flags", [["--prune", ""]])
+@pytest.mark.parametrize(("rest", "state"), [("\nb = 2", {"a": 1, "b": 2}), ("", {"a": 1})])
+async def test_watch_prunes_at_its_start_only_once_the_file_is_still(
+    watching, autojump_clock, rest, state
+):
+    await watching.server.start(state={"b": 2})
+    await trio.sleep(4)
+    assert await state_of(watching.server.host) == {"b": 2}
+    watching.path.write_text(f"a = 1{rest}")
+    assert await watching.settle() == state
+
+
+async def test_watch_is_not_held_up_for_good_by_a_file_that_is_never_still(
+    watching, autojump_clock
+):
+    await watching.server.start()
+    await watching.settle()
+    for number in range(20):
+        watching.path.write_text(f"b = {number}")
+        await trio.sleep(2)
+    assert await state_of(watching.server.host) == {"b": 19}
+
+
+@pytest.mark.parametrize("flags", [[], ["--prune", ""]])
+async def test_watch_changes_a_split_or_a_drain_only_when_the_file_does(watching, autojump_clock):
+    async def after(fields):
+        watching.path.write_text("a = 1" + (f"\n'_services/llm' = {{{fields}}}" if fields else ""))
+        return (await watching.settle())["_services/llm"]
+
+    await watching.server.start()
+    await after("slow_start = 1, drained = [], split = {v1 = 1}")
+    watching.server.host.notify_changed({"_services/llm": {"drained": ["a"]}})
+    tuned = await after("slow_start = 2, drained = [], split = {v1 = 1}")
+    assert tuned == {"slow_start": 2, "drained": ["a"]}
+    steered = {"drained": ["a"], "split": {"v2": 1}}
+    assert await after("drained = [], split = {v2 = 1}") == steered
+
+    await watching.server.stop()
+    await watching.server.start(state={"_services/llm": {"drained": ["a"]}})
+    assert (await watching.settle())["_services/llm"] == steered
+    assert await after("slow_start = 3") == steered | {"slow_start": 3}
+    assert await after(None) == steered
+
+
+@pytest.mark.parametrize("flags", [["--token", "t"]])
+async def test_watch_goes_on_when_its_token_comes_back(watching, autojump_clock):
+    tokens = {"deploy": {"token": "t", "read": [""], "write": [""]}}
+    await watching.server.start(access=(access := Access(tokens)))
+    await watching.settle()
+    access.replace({})
+    watching.path.write_text("a = 2")
+    assert await watching.settle() == {"a": 1}
+    access.replace(tokens)
+    await watching.settle()
+    assert await watching.settle() == {"a": 2}
 
 
 async def test_watch_follows_a_link_that_is_replaced(watching, autojump_clock, tmp_path):

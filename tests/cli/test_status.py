@@ -13,6 +13,7 @@ from tests.cli.running import finish, open_command
 from tests.cli.test_commands import HOSTILE
 from tests.support.programs import ROOT, free_port
 from tests.support.serving import Restartable
+from trio_longpoll import Access, open_server
 
 STATE = {
     "replicas/llm/a": {"address": "http://10.0.0.1:8000", "version": "v1"},
@@ -48,7 +49,7 @@ async def test_with_no_service_named_it_shows_all_the_sickest_first(cli, host):
     host.notify_changed(STATE | {"replicas/chat/a": {"address": "a"}})
     status = json.loads((await cli("status", "--json"))[1])
     assert [each["service"] for each in status["services"]] == ["llm", "chat"]
-    assert "pass report=True to open_router" in (await cli("status"))[1]
+    assert "no router reports" in (await cli("status"))[1]
 
 
 @pytest.mark.parametrize("service", [(), ("llm",)])
@@ -61,6 +62,31 @@ async def test_a_malformed_record_is_described_as_replicas_describes_it(cli, hos
     host.notify_changed({"replicas/llm/a": {"address": "a", "weight": "heavy"}})
     problem = json.loads((await cli("replicas", "llm", "--json"))[1])["problem"]
     assert f"a   malformed\n  {problem}\n" in (await cli("status", "llm"))[1]
+
+
+@pytest.mark.parametrize("number", [10**400, 1e308, -1e308, 5e-324], ids=lambda n: str(n)[:7])
+async def test_no_published_number_ends_a_command(cli, host, number):
+    tuning = dict.fromkeys(["slow_start", "attempt_timeout", "max_queued_requests"], number)
+    seen = dict.fromkeys(["calls", "errors", "latency", "slowness"], number)
+    host.notify_changed(
+        {
+            "replicas/llm/a": {"address": "a", "version": "v1"},
+            "replicas/llm/b": {"address": "b", "weight": number},
+            "replicas/llm/c": {"address": "c", "max_ongoing_requests": number},
+            "_services/llm": tuning | {"split": {"v1": number}, "hedge": {"delay": number}},
+            "_routers/llm/r": {"format": 1, "versions": {"v1": number}, "replicas": {"a": seen}},
+        }
+    )
+    for words in ["status", "status --json", "replicas llm", "drain llm a", "split llm v1=1"]:
+        assert (await cli(*words.split()))[0] == 0
+
+
+async def test_a_token_for_one_service_may_see_its_status(cli, host):
+    host.notify_changed(STATE)
+    grant = {"token": "t", "read": ["replicas/llm/", "_services/llm", "_routers/llm/"]}
+    async with open_server(host, port=0, access=Access({"operator": grant})) as server:
+        code, out, _ = await cli("status", "llm", "--url", server.url, "--token", "t")
+    assert code == 0 and "wanted 90%" in out
 
 
 async def test_other_peoples_text_cannot_steer_the_terminal(cli, host):

@@ -20,9 +20,9 @@ FAULTS = [
     ),
     Fault(
         "write a service's settings over another's edit",
-        "_cli/steering.py",
-        "source.publish({key: value}, expect=expect)",
-        "source.publish({key: value})",
+        "_cli/edits.py",
+        "expect=ids | expect",
+        "expect=expect",
         "tests/cli/test_steering.py",
     ),
     Fault(

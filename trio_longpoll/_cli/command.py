@@ -19,6 +19,10 @@ def add_names(parser: argparse.ArgumentParser) -> None:
     add_list(parser, "--prefix", "PREFIX", "every key that starts with this")
 
 
+def add_force(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--force", action="store_true", help="write what is refused as doubtful")
+
+
 def add_connection(parser: argparse.ArgumentParser) -> None:
     """The flags that ``connect`` reads."""
     add = parser.add_argument_group("connection", argument_default=argparse.SUPPRESS).add_argument

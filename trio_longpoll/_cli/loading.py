@@ -4,78 +4,202 @@ import logging
 import math
 import os
 from argparse import ArgumentParser, Namespace
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from functools import partial
 from typing import Any, NoReturn
 
 import trio
 
-from .._core.errors import LimitError, SourceUnavailableError
+from .._core.errors import AuthError, LimitError, SourceUnavailableError
 from .._core.source import Source
 from .._core.tasks.alarm import Alarm
 from .._core.tasks.backoff import Backoff
 from .._core.tasks.nursery import open_hidden_nursery
 from .._core.tasks.signals import until_signalled
+from .._files import LONGEST_WAIT_SECONDS, Document, FollowedFile
+from .._routing.discovery.registration import MARK
+from .._routing.operating.status import RECORDS, REPORTS
+from .._server.access.holders import HOLDERS
 from .._wire.values import encode
-from .command import Command, add_list
+from .command import Command, add_force, add_list
 from .connecting import connect
-from .documents import STDIN, read_state
-from .writing import report, warn_of_malformed
+from .current import read, read_unleased, values_of
+from .documents import STDIN, parse_state, read_bytes
+from .edits import Change, RefusedError, check_usable, edit, is_settings, keep_steering, steering_of
+from .output import count, warn
+from .writing import report
 
 logger = logging.getLogger("trio_longpoll.cli")
 
-#: The time between looks at a file. It is read only once two looks in a row find it the same.
-LOOK_SECONDS = 0.25
-
 
 async def load(options: Namespace) -> None:
-    if options.watch and (options.file == STDIN or _is_special(options.file)):
+    path, read_state = options.file, partial(_read_state, options)
+    if options.watch and (path == STDIN or _is_special(path)):
         raise ValueError("--watch needs a regular file, which it can read again")
-    state = read_state(options.file, options.format)
+    file = FollowedFile(path, read_state) if options.watch else None
+    try:
+        state = read_state(read_bytes(path)) if file is None else await file.start()
+    except (ValueError, OSError) as error:
+        cause = error.strerror if isinstance(error, OSError) else error
+        raise ValueError(f"{'standard input' if path == STDIN else path}: {cause}") from None
     async with connect(options) as client:
-        loader = Loader(client, options, state)
-        if not options.watch:
+        loader = Loader(client, options, state, file)
+        if file is None:
             await loader.publish()
             return
         async with until_signalled(), open_hidden_nursery() as nursery:
-            nursery.start_soon(loader.follow_file)
+            nursery.start_soon(file.follow, loader.take, loader.complain)
             await nursery.start(loader.follow_resets)
             await loader.keep_published()
 
 
-class Loader:
-    """Owns the last good version of a file, and what the source is known to hold of it."""
+def _is_special(path: str) -> bool:
+    return os.path.exists(path) and not os.path.isfile(path)
 
-    def __init__(self, source: Source, options: Namespace, state: dict[str, Any]) -> None:
+
+def _read_state(options: Namespace, content: bytes) -> Document:
+    """The keys to publish, after the checks that need no server."""
+    format = options.format or ("toml" if options.file.lower().endswith(".toml") else "json")
+    state = parse_state(content, format)
+    leased = [key for key, value in state.items() if _looks_leased(key, value)]
+    if options.skip_leased:
+        for key in leased:
+            warn(f"leaving out {key!r}")
+            del state[key]
+    elif leased and not options.force:
+        raise RefusedError(
+            f"it holds what is written under a lease, and would never expire: {_some_of(leased)}",
+            "pass --skip-leased to load the rest",
+        )
+    if not options.force:
+        check_usable(state)
+    return state
+
+
+def _looks_leased(key: str, value: object) -> bool:
+    """Whether this package writes such a key under a lease, which an export does not record."""
+    fields = set(value) if isinstance(value, dict) else set()
+    return (
+        key.startswith((REPORTS, HOLDERS))
+        or (key.startswith(RECORDS) and MARK in fields)
+        or fields == {"holder", "id", "value"}  # A leader's claim, which can be under any key.
+    )
+
+
+def _some_of(keys: Collection[str]) -> str:
+    named = ", ".join(map(repr, sorted(keys)[:3]))
+    return named if len(keys) <= 3 else f"{named} and {count(len(keys) - 3, 'other')}"
+
+
+class Loader:
+    """Publishes the versions of a file, and knows what the source holds of the last good one."""
+
+    def __init__(
+        self, source: Source, options: Namespace, state: Document, file: FollowedFile | None
+    ) -> None:
         self._source = source
         self._options = options
         self._state = state
+        self._file = file
+        self._started_at = trio.current_time()
         #: The last version that the source took, or None before the first.
-        self._accepted: dict[str, Any] | None = None
+        self._accepted: Document | None = None
         #: The JSON of each key that this run has set, or None if the source may hold another.
         self._sent: dict[str, bytes | None] = {}
+        #: The splits and drains that this run is sure to have set, by key.
+        self._steered: dict[str, dict[str, Any]] = {}
         self._history_lost = False
         self._alarm = Alarm()
+
+    def take(self, state: Document) -> None:
+        self._state = state
+        self._alarm.ring()
+
+    def complain(self, problem: str) -> None:
+        logger.error("%s: %s; keeping the last good state", self._options.file, problem)
 
     async def publish(self) -> None:
         """Send what differs from the last publish, in one step."""
         if self._history_lost:
             self._history_lost = False
             self._sent = dict.fromkeys(self._sent)
-        state, before, prune = self._state, self._sent, self._options.prune
+        state, before, is_first = self._state, self._sent, self._accepted is None
         wanted: dict[str, bytes | None] = {key: encode(value) for key, value in state.items()}
         updates = {key: state[key] for key in state if before.get(key) != wanted[key]}
-        others = (await self._source.get(prefixes=prune)).changed if prune else {}
-        remove = {*before, *others} - state.keys()
-        if self._accepted is not None and not updates and not remove:
+        remove = {*before, *await self._prunable()} - state.keys()
+        if not is_first and not updates and not remove:
             return
+        if is_first and remove and (due := self._first_removal_at()) > trio.current_time():
+            self._alarm.ring_at(due)
+            return
+        force = self._options.force or state is self._accepted
+        if not force:
+            self._check_removals(state, remove)
+            await self._check_not_leased(updates)
+
+        plan = partial(self._plan, Change(updates, remove))
         try:
-            snapshot_id = await self._source.publish(updates, remove=remove)
+            change, snapshot_id = await edit(self._source, [*updates, *remove], plan, force=force)
         except SourceUnavailableError as error:
             if error.maybe_applied:
                 self._sent = before | dict.fromkeys([*updates, *remove])
+                self._steered = {key: self._unchanged(key, state.get(key)) for key in self._steered}
             raise
         self._sent, self._accepted = wanted, state
-        warn_of_malformed(updates)
-        await report(self._options, snapshot_id, updates, remove)
+        self._steered = {key: steering_of(state[key]) for key in filter(is_settings, state)}
+        await report(self._options, snapshot_id, *change)
+
+    async def _prunable(self) -> set[str]:
+        """The keys under ``--prune``, but for leased ones and bare splits and drains."""
+        held = values_of(await read_unleased(self._source, prefixes=self._options.prune))
+        reduced, removed = keep_steering(Change({}, held), held)
+        return {*reduced, *removed}
+
+    def _first_removal_at(self) -> float:
+        """A followed file's first version has none before it to show that it is half-written."""
+        if self._file is None:
+            return -math.inf
+        if self._file.still_at == math.inf:  # It has broken since, so wait for a good version.
+            return math.inf
+        return min(self._file.still_at, self._started_at + LONGEST_WAIT_SECONDS)
+
+    def _check_removals(self, state: Document, remove: Collection[str]) -> None:
+        """Refuse to clear a whole prefix: that is most often the wrong file, or a failed export."""
+        for prefix in ["", *self._options.prune]:
+            doomed = [key for key in remove if key.startswith(prefix)]
+            if doomed and not any(key.startswith(prefix) for key in state):
+                where = f" under {prefix!r}" if prefix else ""
+                raise RefusedError(
+                    f"the file has no key{where}, so all would be removed: {_some_of(doomed)}",
+                    "check the file",
+                )
+
+    async def _check_not_leased(self, keys: Collection[str]) -> None:
+        """Refuse to write over a leased key, which would take it out of its lease."""
+        with suppress(AuthError):  # A token may write what it may not read.
+            found = await read(self._source, *keys)
+            if leased := found.keys() - (await read_unleased(self._source, *found)).keys():
+                raise RefusedError(
+                    f"this would take keys out of their leases, for good: {_some_of(leased)}",
+                    "take them out of the file",
+                )
+
+    def _plan(self, change: Change, held: Mapping[str, Any]) -> Change:
+        """Leave an operator's split or drains alone, until the file changes that very field."""
+        updates = dict(change.updates)
+        for key in updates.keys() & self._steered.keys():
+            same = set(self._unchanged(key, updates[key]))
+            if self._sent[key] is None:  # The source may have lost them, and must get them back.
+                same &= steering_of(held.get(key)).keys()
+            if same:
+                updates[key] = {f: value for f, value in updates[key].items() if f not in same}
+        return keep_steering(Change(updates, change.remove), held)
+
+    def _unchanged(self, key: str, settings: object) -> dict[str, Any]:
+        """The split and the drains in these settings that this run has set already."""
+        steered = self._steered[key].items()
+        return dict(each for each in steering_of(settings).items() if each in steered)
 
     async def keep_published(self) -> NoReturn:
         backoff = Backoff(0.5, 8.0)
@@ -85,14 +209,17 @@ class Loader:
             try:
                 await self.publish()
                 backoff.reset()
-            except SourceUnavailableError as error:
+            except (SourceUnavailableError, AuthError) as error:
+                # A token that has been good may be back in a moment.
+                if isinstance(error, AuthError) and self._accepted is None:
+                    raise
                 logger.warning("%s; trying again", error)
                 retry_at = trio.current_time() + backoff.next_delay()
             except (LimitError, ValueError) as error:
-                # The server refuses this version. Go back to the last that it took, if any.
+                # This version is refused. Go back to the last that the server took, if any.
                 if self._accepted is None or tried is self._accepted:
                     raise
-                logger.error("%s: %s; keeping the last good state", self._options.file, error)
+                self.complain(str(error))
                 if self._state is tried:
                     self._state = self._accepted
                 continue
@@ -107,37 +234,6 @@ class Loader:
                 self._history_lost |= batch.reset
                 self._alarm.ring()
 
-    async def follow_file(self) -> NoReturn:
-        path = self._options.file
-        seen = read = None
-        while True:
-            await trio.sleep(LOOK_SECONDS)
-            previous, seen = seen, _version_of(path)
-            if seen != previous or seen == read:
-                continue
-            read = seen
-            try:
-                state = await trio.to_thread.run_sync(read_state, path, self._options.format)
-            except ValueError as error:
-                logger.error("%s; keeping the last good state", error)
-                continue
-            if _version_of(path) == read:
-                self._state = state
-                self._alarm.ring()
-
-
-def _version_of(path: str) -> tuple[int, ...]:
-    """What changes when a file is written, renamed over, or relinked as Kubernetes does it."""
-    try:
-        status = os.stat(path)
-    except OSError:
-        return ()
-    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-
-
-def _is_special(path: str) -> bool:
-    return os.path.exists(path) and not os.path.isfile(path)
-
 
 def _add_flags(parser: ArgumentParser) -> None:
     parser.add_argument("file", metavar="FILE", help="the file, or - for standard input")
@@ -148,6 +244,12 @@ def _add_flags(parser: ArgumentParser) -> None:
         "--watch", action="store_true", help="follow the file; keys that leave it are removed"
     )
     add_list(parser, "--prune", "PREFIX", "remove keys under this prefix that the file lacks")
+    parser.add_argument(
+        "--skip-leased",
+        action="store_true",
+        help="leave out registered replicas, routers' reports and leaders' claims",
+    )
+    add_force(parser)
 
 
 COMMANDS = [

@@ -1,18 +1,20 @@
 """``get``, ``watch``, ``export`` and ``replicas``."""
 
 import time
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, BooleanOptionalAction, Namespace
+from collections.abc import Mapping, Sequence
 
 from .._core.arguments import check_prefixes
-from .._core.listening.topics import names_of
-from .._core.source import backend_of
-from .._core.state.batch import Batch
+from .._core.errors import SourceUnavailableError
+from .._core.state.batch import Batch, Update
 from .._core.tasks.signals import until_signalled
+from .._http.credentials import hide_password
 from .._routing.operating.status import read_record
 from .._routing.replica import Replica, check_service, prefix_of, to_record
 from .._wire.values import encode
 from .command import Command, add_list, add_names
 from .connecting import connect
+from .current import StaleError, read, read_unleased
 from .exits import NotFoundError
 from .output import Style, assignment, json_line, json_lines, name, printable, show, table
 
@@ -29,11 +31,26 @@ REPLICA_COLUMNS = [
 ]
 
 
+async def _read(
+    options: Namespace, *keys: str, prefixes: Sequence[str], leased: bool = True
+) -> Mapping[str, Update]:
+    async with connect(options) as client:
+        try:
+            return await (read if leased else read_unleased)(
+                client, *keys, prefixes=prefixes, allow_stale=options.allow_stale
+            )
+        except SourceUnavailableError as error:
+            # A relay has to ask its source which keys are leased, which it cannot while cut off.
+            if not isinstance(error, StaleError) and (leased or not options.allow_stale):
+                raise
+            flags = "--allow-stale" if leased else "--allow-stale --leased"
+            raise SourceUnavailableError(f"{error}; for its last state, pass {flags}") from None
+
+
 async def get(options: Namespace) -> None:
     if not options.keys and not options.prefix:
         raise ValueError("name a key or a --prefix; --prefix '' is every key")
-    async with connect(options) as client:
-        found = (await client.get(*options.keys, prefixes=options.prefix)).changed
+    found = await _read(options, *options.keys, prefixes=options.prefix)
     keys = [key for key in dict.fromkeys([*options.keys, *sorted(found)]) if key in found]
 
     if options.json:
@@ -59,10 +76,11 @@ async def watch(options: Namespace) -> None:
         client.listen(*options.keys, prefixes=prefixes, since=options.since) as listener,
     ):
         async for batch in listener:
-            await show([_as_json(batch)] if options.json else _describe(batch))
+            stale = client.statistics().stale_reason is not None
+            await show([_as_json(batch, stale)] if options.json else _describe(batch, stale))
 
 
-def _as_json(batch: Batch) -> str:
+def _as_json(batch: Batch, stale: bool) -> str:
     """A batch as the protocol has it."""
     fields = {
         "snapshot_id": batch.snapshot_id,
@@ -73,11 +91,14 @@ def _as_json(batch: Batch) -> str:
     }
     if batch.expired:
         fields["expired"] = sorted(batch.expired)
+    if stale:
+        fields["stale"] = True
     return printable(encode(fields).decode())
 
 
-def _describe(batch: Batch) -> list[str]:
+def _describe(batch: Batch, stale: bool) -> list[str]:
     note = " (reset: the server's history was lost)" if batch.reset else ""
+    note += " (stale: this may be out of date)" if stale else ""
     return [
         Style.DIM(f"# {time.strftime('%H:%M:%S')} {name(batch.snapshot_id)}{note}"),
         *(assignment(key, batch.changed[key].value) for key in sorted(batch.changed)),
@@ -87,19 +108,14 @@ def _describe(batch: Batch) -> list[str]:
 
 async def export(options: Namespace) -> None:
     prefixes = check_prefixes(options.prefix or [""])
-    async with connect(options) as client:
-        if options.no_leased:
-            found = (await backend_of(client).get_unleased(names_of([], prefixes))).changed
-        else:
-            found = (await client.get(prefixes=prefixes)).changed
+    found = await _read(options, prefixes=prefixes, leased=options.leased)
     state = {key: found[key].value for key in sorted(found)}
     await show([json_line(state)] if options.json else json_lines(state))
 
 
 async def replicas(options: Namespace) -> None:
     prefix = prefix_of(check_service(options.service))
-    async with connect(options) as client:
-        found = (await client.get(prefixes=[prefix])).changed
+    found = await _read(options, prefixes=[prefix])
     if not found:
         raise NotFoundError(f"service {options.service!r} has no replicas")
 
@@ -112,14 +128,16 @@ async def replicas(options: Namespace) -> None:
 
 
 def _as_object(id: str, replica: Replica | str) -> dict[str, object]:
-    return {"id": id, **({"problem": replica} if isinstance(replica, str) else to_record(replica))}
+    if isinstance(replica, str):
+        return {"id": id, "problem": replica}
+    return {"id": id, **to_record(replica), "address": hide_password(replica.address)}
 
 
 def _as_row(id: str, replica: Replica | str) -> list[str]:
     if isinstance(replica, str):
         return [name(id), *[""] * (len(REPLICA_COLUMNS) - 2), printable(replica)]
     cells = [
-        replica.address,
+        hide_password(replica.address),
         str(replica.max_ongoing_requests),
         f"{replica.weight:g}",
         replica.node or "",
@@ -130,6 +148,17 @@ def _as_row(id: str, replica: Replica | str) -> list[str]:
     return [name(id), *map(printable, cells), ""]
 
 
+def _add_allow_stale(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--allow-stale", action="store_true", help="take the last state of a relay that is cut off"
+    )
+
+
+def _add_get_flags(parser: ArgumentParser) -> None:
+    add_names(parser)
+    _add_allow_stale(parser)
+
+
 def _add_watch_flags(parser: ArgumentParser) -> None:
     add_names(parser)
     parser.add_argument("--since", metavar="ID", help="start after the batch with this snapshot id")
@@ -137,17 +166,22 @@ def _add_watch_flags(parser: ArgumentParser) -> None:
 
 def _add_replicas_flags(parser: ArgumentParser) -> None:
     parser.add_argument("service", metavar="SERVICE")
+    _add_allow_stale(parser)
 
 
 def _add_export_flags(parser: ArgumentParser) -> None:
     add_list(parser, "--prefix", "PREFIX", "only the keys that start with this")
     parser.add_argument(
-        "--no-leased", action="store_true", help="leave out keys under a lease, such as replicas"
+        "--leased",
+        action=BooleanOptionalAction,
+        default=False,
+        help="also print keys under a lease, such as replicas; a backup must not have them",
     )
+    _add_allow_stale(parser)
 
 
 COMMANDS = [
-    Command(get, "print the values of keys", add_names),
+    Command(get, "print the values of keys", _add_get_flags),
     Command(
         watch,
         "print keys as they change; all of them, if none is named",
@@ -155,5 +189,5 @@ COMMANDS = [
         log_level="WARNING",
     ),
     Command(replicas, "list the replicas of a service", _add_replicas_flags),
-    Command(export, "print the state as one JSON object, which load takes", _add_export_flags),
+    Command(export, "print a backup of the state, as JSON that load takes", _add_export_flags),
 ]

@@ -14,17 +14,19 @@ from .._core.source import Source
 from .._core.state.batch import Batch
 from .._core.tasks.signals import until_signalled
 from .._core.tasks.slices import run_sliced
+from .._routing.operating.reports import reports_prefix
+from .._routing.operating.service_settings import settings_key
 from .._routing.operating.status import (
     PREFIXES,
     ReplicaStatus,
     ServiceStatus,
     VersionShare,
-    prefixes_of,
     status_steps,
 )
-from .._routing.replica import check_service
+from .._routing.replica import check_service, prefix_of
 from .command import Command
 from .connecting import connect
+from .current import StaleError
 from .exits import NotFoundError
 from .output import (
     Style,
@@ -49,22 +51,27 @@ _STYLES = {"sick": Style.RED, "notice": Style.YELLOW, "ok": Style.GREEN}
 
 async def status(options: Namespace) -> None:
     service = options.service
-    prefixes = PREFIXES if service is None else prefixes_of(check_service(service))
+    keys, prefixes = [], list(PREFIXES)
+    if service is not None:
+        keys = [settings_key(check_service(service))]
+        prefixes = [prefix_of(service), reports_prefix(service)]
     if options.watch:
         async with until_signalled(), connect(options) as client:
-            await _watch(client, prefixes, options)
+            await _watch(client, keys, prefixes, options)
         return
     async with connect(options) as client:
-        found = (await client.get(prefixes=prefixes)).changed
+        found = (await client.get(*keys, prefixes=prefixes)).changed
         stale = client.statistics().stale_reason
     values = {key: update.value for key, update in found.items()}
     services = await run_sliced(status_steps(values, service))
+    if not services and stale is not None:
+        raise StaleError(stale)
     if not services:
         raise NotFoundError(_nothing_known(service))
     await show(_lines(services, stale, options))
 
 
-async def _watch(source: Source, prefixes: tuple[str, ...], options: Namespace) -> None:
+async def _watch(source: Source, keys: list[str], prefixes: list[str], options: Namespace) -> None:
     values: dict[str, Any] = {}
 
     def apply(batch: Batch) -> None:
@@ -73,7 +80,7 @@ async def _watch(source: Source, prefixes: tuple[str, ...], options: Namespace) 
             values.pop(key, None)
 
     shown = None
-    with source.listen(prefixes=prefixes) as listener:
+    with source.listen(*keys, prefixes=prefixes) as listener:
         apply(await listener.receive())
         # No batch comes to say that the server has gone, so this looks again every second.
         while True:

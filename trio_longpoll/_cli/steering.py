@@ -1,25 +1,28 @@
-"""``split`` and ``drain``, which edit a service's settings."""
+"""``split``, ``drain`` and ``configure``, which edit a service's settings."""
 
 import math
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-import trio
-
-from .._core.errors import AuthError, ConflictError, SourceUnavailableError
+from .._core.errors import AuthError
 from .._core.source import Source
-from .._core.tasks.backoff import Backoff
+from .._files import parse
 from .._routing.operating.service_settings import read_settings, settings_key
-from .._routing.operating.status import read_record
-from .._routing.replica import Replica, check_service, check_text, prefix_of
-from .command import Command
+from .._routing.replica import check_service, check_text, prefix_of
+from .command import Command, add_force, add_list
 from .connecting import connect
+from .current import read
+from .edits import (
+    STEERING,
+    Change,
+    RefusedError,
+    check_shares,
+    check_usable,
+    edit,
+    listed_replicas,
+)
 from .output import Style, json_line, name, percent, show, warn
-
-#: How many conflicts an edit meets before it gives up. There must be a limit, since a relay that
-#: is behind keeps giving the same old snapshot id, and every write that expects it conflicts.
-TRIES = 30
 
 
 async def split(options: Namespace) -> None:
@@ -28,14 +31,18 @@ async def split(options: Namespace) -> None:
         raise ValueError("give either shares, as in v1=90 v2=10, or --clear")
     shares = _read_shares(options.shares)
 
+    unlisted = []
     async with connect(options) as client:
-        listed = await _listed(client, service)
-        edited = await edit_settings(client, service, "split", lambda _: shares)
-    if listed is not None:
-        versions = {each.version for each in listed.values() if isinstance(each, Replica)}
-        for version, share in shares.items():
-            if share and version not in versions:
-                warn(f"no replica of {service!r} has version {version!r}; others take its share")
+        if shares and not options.force:
+            replicas = await listed_replicas(client, service)
+            check_shares(service, shares, replicas)
+            versions = {each.version for each in replicas}
+            unlisted = [each for each in shares if shares[each] and each not in versions]
+        edited = await edit_settings(
+            client, service, lambda settings: settings | {"split": shares}, options.force
+        )
+    for version in unlisted:
+        warn(f"no replica of {service!r} has version {version!r}; others take its share")
     total = sum(shares.values())
     parts = [f"{name(version)} {percent(share / total)}" for version, share in shares.items()]
     await _show_settings(options, f"split {', '.join(parts)}" if parts else "no split", *edited)
@@ -54,87 +61,119 @@ def _read_shares(words: list[str]) -> dict[str, float]:
         if version in shares:
             raise ValueError(f"version {version!r} is given more than once; keep one")
         shares[version] = int(share) if share.is_integer() else share
-    read_settings({"split": shares})
+    if problem := read_settings({"split": shares}).problems.get("split"):
+        raise ValueError(problem)
     return shares
 
 
 async def drain(options: Namespace) -> None:
     service = check_service(options.service)
     ids = list(dict.fromkeys(check_text(id, "a replica's id") for id in options.ids))
-    before: list[Any] = []
+    before: list[str] = []
 
-    def change(drained: Any) -> Any:
-        if not isinstance(drained, list | None):
-            return drained  # It is malformed. The check refuses it, which beats overwriting it.
-        before[:] = drained or []
+    def change(settings: dict[str, Any]) -> dict[str, Any]:
+        problem = read_settings(settings).problems.get("drained")
+        if problem and not options.force:
+            raise RefusedError(
+                f"this would replace a malformed list: {problem}", "mend it with put"
+            )
+        before[:] = [] if problem else settings.get("drained") or []
         if options.undo:
-            return [id for id in before if id not in ids]
-        return [*before, *(id for id in ids if id not in before)]
+            return settings | {"drained": [id for id in before if id not in ids]}
+        return settings | {"drained": [*before, *(id for id in ids if id not in before)]}
 
     async with connect(options) as client:
-        listed = await _listed(client, service)
-        edited = await edit_settings(client, service, "drained", change)
+        listed = await _listed_ids(client, service)
+        edited = await edit_settings(client, service, change, options.force)
     drained = edited[0].get("drained", [])
     for id in ids:
         if options.undo and id not in before:
             warn(f"replica {id!r} of {service!r} was not drained")
         elif not options.undo and listed is not None and id not in listed:
             warn(f"{service!r} lists no replica {id!r}; one that takes this id will be drained")
-    if listed and listed.keys() <= set(drained):
+    if listed and set(listed) <= set(drained):
         warn(f"every replica of {service!r} is drained, so its calls will wait")
     done = f"drained {', '.join(map(name, drained))}" if drained else "nothing drained"
     await _show_settings(options, done, *edited)
 
 
-async def edit_settings(
-    source: Source, service: str, field: str, change: Callable[[Any], Any]
-) -> tuple[dict[str, Any], str]:
-    """Change one field of a service's settings, and return them all with the snapshot id.
+async def configure(options: Namespace) -> None:
+    service = check_service(options.service)
+    fields, cleared = _read_fields(options.fields), options.clear
+    if not fields and not cleared:
+        raise ValueError("give fields, as in attempt_timeout=30, or --clear FIELD")
+    for field in [*fields, *cleared]:
+        if field in STEERING:
+            raise ValueError(f"{field!r} is changed by the commands split and drain")
+        if field in fields and field in cleared:
+            raise ValueError(f"{field!r} is both set and cleared; keep one")
+    if not options.force:
+        check_usable({settings_key(service): fields})
 
-    If someone else writes the key meanwhile, the change is made again on top of theirs. A field
-    that is left empty is taken out, and so is the key.
-    """
-    key, backoff = settings_key(service), Backoff(0.01, 0.5)
-    for _ in range(TRIES):
-        held = (await source.get(key)).changed.get(key)
-        value = {} if held is None else held.value
-        if isinstance(value, Mapping):
-            value = {**value, field: change(value.get(field))}
-            if value[field] in ({}, []):
-                del value[field]
-        _check(key, value)
-        expect = {key: None if held is None else held.snapshot_id}
+    def change(settings: dict[str, Any]) -> dict[str, Any]:
+        absent = dict.fromkeys(field for field in cleared if field not in settings)
+        if not options.force:
+            check_usable({settings_key(service): absent})  # A misspelt name would clear nothing.
+        return {field: settings[field] for field in settings if field not in cleared} | fields
+
+    async with connect(options) as client:
+        edited = await edit_settings(client, service, change, options.force)
+    done = [f"{name(field)} = {json_line(value)}" for field, value in fields.items()]
+    done += [f"{name(field)} cleared" for field in cleared]
+    await _show_settings(options, ", ".join(done), *edited)
+
+
+def _read_fields(words: list[str]) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for word in words:
+        field, _, text = word.partition("=")
+        if field in fields:
+            raise ValueError(f"{field!r} is given more than once; keep one")
         try:
-            if value:
-                return value, await source.publish({key: value}, expect=expect)
-            return value, await source.publish(remove=[key], expect=expect)
-        except ConflictError:
-            await trio.sleep(backoff.next_delay())
-    raise SourceUnavailableError(
-        f"nothing was changed: {key!r} differed from what was read, {TRIES} times in a row; "
-        "something keeps writing it, or this server is a relay that is behind"
-    )
+            fields[field] = parse(text, "json")
+        except ValueError:
+            raise ValueError(
+                f"{word!r} must be a field and its value in JSON, with times in seconds, "
+                "as in attempt_timeout=30 or fail_fast=true"
+            ) from None
+    return fields
 
 
-def _check(key: str, value: object) -> None:
-    try:
-        read_settings(value)
-    except (TypeError, ValueError) as error:
-        raise ValueError(
-            f"nothing was changed, since routers would ignore all of {key!r}: {error}; "
-            "mend that with `put`, or `delete` the key"
-        ) from None
+async def edit_settings(
+    source: Source,
+    service: str,
+    change: Callable[[dict[str, Any]], dict[str, Any]],
+    force: bool = False,
+) -> tuple[dict[str, Any], str]:
+    """Change a service's settings, and return them all with the snapshot id.
+
+    A split or a list of drains that is left empty is taken out, and so is the key.
+    """
+    key = settings_key(service)
+
+    def plan(held: Mapping[str, Any]) -> Change:
+        before = held.get(key, {})
+        if not isinstance(before, dict) and not force:
+            raise RefusedError(
+                f"this would replace {key!r}, which is no object", "mend it with put"
+            )
+        after = change(before if isinstance(before, dict) else {})
+        for field in STEERING:
+            if after.get(field) in ({}, []):
+                del after[field]
+        return Change({key: after}) if after else Change({}, [key])
+
+    written, snapshot_id = await edit(source, [key], plan, force=force)
+    return written.updates.get(key, {}), snapshot_id
 
 
-async def _listed(source: Source, service: str) -> dict[str, Replica | str] | None:
-    """The service's records, or None if the token may not read them. They serve only to warn."""
+async def _listed_ids(source: Source, service: str) -> Collection[str] | None:
+    """None if the token may not read the service's records. They serve only to warn."""
     prefix = prefix_of(service)
     try:
-        found = (await source.get(prefixes=[prefix])).changed
+        return [key.removeprefix(prefix) for key in await read(source, prefixes=[prefix])]
     except AuthError:
         return None
-    records = {key.removeprefix(prefix): update.value for key, update in found.items()}
-    return {id: read_record(id, value) for id, value in records.items()}
 
 
 async def _show_settings(options: Namespace, done: str, settings: object, snapshot_id: str) -> None:
@@ -148,15 +187,25 @@ def _add_split_flags(parser: ArgumentParser) -> None:
     parser.add_argument("service", metavar="SERVICE")
     parser.add_argument("shares", nargs="*", metavar="VERSION=SHARE", help="as in v1=90 v2=10")
     parser.add_argument("--clear", action="store_true", help="take the split out")
+    add_force(parser)
 
 
 def _add_drain_flags(parser: ArgumentParser) -> None:
     parser.add_argument("service", metavar="SERVICE")
     parser.add_argument("ids", nargs="+", metavar="REPLICA")
     parser.add_argument("--undo", action="store_true", help="put them back")
+    add_force(parser)
+
+
+def _add_configure_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("service", metavar="SERVICE")
+    parser.add_argument("fields", nargs="*", metavar="FIELD=JSON", help="as in attempt_timeout=30")
+    add_list(parser, "--clear", "FIELD", "take this field out, so that routers use their own")
+    add_force(parser)
 
 
 COMMANDS = [
     Command(split, "share a service's calls among its versions", _add_split_flags),
     Command(drain, "send replicas no new calls", _add_drain_flags),
+    Command(configure, "tune the routers of a service, field by field", _add_configure_flags),
 ]

@@ -1,29 +1,43 @@
 """``put`` and ``delete``."""
 
 from argparse import ArgumentParser, Namespace
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 
-from .._routing.operating.service_settings import read_settings
-from .._routing.operating.status import RECORDS, SETTINGS, parse_key, read_record
-from .command import Command, add_names
+from .._files import parse
+from .command import Command, add_force, add_names
 from .connecting import connect
-from .documents import STDIN, parse, read_text
-from .output import Style, count, json_line, name, show, warn
+from .current import read
+from .documents import STDIN, read_bytes
+from .edits import (
+    Change,
+    RefusedError,
+    check_usable,
+    edit,
+    is_settings,
+    keep_steering,
+    steering_of,
+)
+from .output import Style, count, json_line, name, show
 
 
 async def put(options: Namespace) -> None:
     key = options.key
     try:
-        value = parse(read_text(STDIN) if options.value == STDIN else options.value, "json")
+        value = parse(read_bytes(STDIN) if options.value == STDIN else options.value, "json")
     except ValueError as error:
         hint = "" if options.value == STDIN else """; a string needs quotes, as in '"text"'"""
         raise ValueError(f"the value for {key!r}: {error}{hint}") from None
+    if not options.force:
+        check_usable({key: value})
     conditional = options.expect is not None or options.expect_absent
     async with connect(options) as client:
-        snapshot_id = await client.publish(
-            {key: value}, expect={key: options.expect} if conditional else None
+        _, snapshot_id = await edit(
+            client,
+            [key],
+            lambda held: keep_steering(Change({key: value}), held),
+            force=options.force,
+            expect={key: options.expect} if conditional else None,
         )
-    warn_of_malformed({key: value})
     await report(options, snapshot_id, [key], [])
 
 
@@ -34,32 +48,22 @@ async def delete(options: Namespace) -> None:
     if "" in prefixes:
         raise ValueError(
             "an empty --prefix would delete every key; "
-            "if you mean that, run: echo {} | trio-longpoll load - --prune ''"
+            "if you mean that, run: echo {} | trio-longpoll load - --prune '' --force"
         )
     if options.expect is not None and (len(keys) != 1 or prefixes):
         raise ValueError("--expect is for one key, and no --prefix")
     expect = None if options.expect is None else {keys[0]: options.expect}
     async with connect(options) as client:
-        found = (await client.get(*keys, prefixes=prefixes)).changed
+        found = await read(client, *keys, prefixes=prefixes)
+        for key in filter(is_settings, found):
+            if any(steering_of(found[key].value).values()) and not options.force:
+                raise RefusedError(
+                    f"{key!r} holds a split or drained replicas, which would go with it",
+                    "take single fields out with `configure --clear`",
+                )
         # Named keys go even if they were not found: a relay's copy can be behind.
         snapshot_id = await client.publish(remove=[*keys, *found], expect=expect)
     await report(options, snapshot_id, [], found)
-
-
-def warn_of_malformed(updates: Mapping[str, object]) -> None:
-    """Say which of the values that were just written are of no use to the routers they are for."""
-    for key, value in updates.items():
-        kind, _, id = parse_key(key) or ("", "", "")
-        if kind == RECORDS and isinstance(problem := read_record(id, value), str):
-            warn(f"{key!r} is set, but routers will ignore this record: {problem}")
-        elif kind == SETTINGS:
-            try:
-                unknown = read_settings(value).unknown
-            except (TypeError, ValueError) as error:
-                warn(f"{key!r} is set, but routers will keep their last good settings: {error}")
-            else:
-                for field in unknown:
-                    warn(f"{key!r} is set, but routers will ignore its unknown field {field!r}")
 
 
 async def report(
@@ -84,11 +88,13 @@ def _add_put_flags(parser: ArgumentParser) -> None:
     condition = parser.add_mutually_exclusive_group()
     condition.add_argument("--expect", metavar="ID", help="only if the key has this snapshot id")
     condition.add_argument("--expect-absent", action="store_true", help="only if it is absent")
+    add_force(parser)
 
 
 def _add_delete_flags(parser: ArgumentParser) -> None:
     add_names(parser)
     parser.add_argument("--expect", metavar="ID", help="only if the key has this snapshot id")
+    add_force(parser)
 
 
 COMMANDS = [

@@ -78,6 +78,7 @@ async def open_client(
     servers = Servers(urls, token, ssl_context, check_seconds(timeout, "timeout"), allow_plaintext)
     linger = LINGER_SECONDS if cache is None else LINGER_SECONDS_WITH_CACHE
     backend = ClientBackend(servers, mode, max_batch_bytes, linger)
+    backend.has_credentials = token is not None or ssl_context is not None
     follower = backend.follower
     await trio.lowlevel.checkpoint()
     try:

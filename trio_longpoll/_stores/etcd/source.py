@@ -257,5 +257,6 @@ async def open_etcd(
 
     with closing(Cluster(members, credentials, check_seconds(timeout, "timeout"))) as cluster:
         backend = EtcdBackend(cluster, Namespace(namespace))
+        backend.has_credentials = credentials is not None or ssl_context is not None
         async with backend.opened():
             yield Source(backend)

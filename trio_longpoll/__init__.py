@@ -18,8 +18,6 @@ from ._core.value import Value
 from ._follow import open_value, open_view, run_callbacks
 from ._gateway.opening import Gateway, open_gateway
 from ._lead import Leadership, lead
-from ._routing.calls.chunks import Chunks
-from ._routing.calls.pending import PendingCall
 from ._routing.discovery.registration import Registration, register
 from ._routing.errors import (
     BackPressureError,
@@ -47,6 +45,8 @@ from ._routing.replica import Replica
 from ._routing.replicas.replica_set import ReplicaSet, ReplicaSetChange
 from ._routing.router import Router
 from ._routing.statistics import Histogram, ReplicaStatistics, RouterStatistics
+from ._routing.tasks.chunks import Chunks
+from ._routing.tasks.pending import PendingCall
 from ._routing.transport import (
     Connection,
     Reply,

@@ -17,7 +17,7 @@ except ModuleNotFoundError as error:
     raise
 
 from ._routing.calls import tracing
-from ._routing.calls.attempt import Attempt
+from ._routing.replicas.attempt import Attempt
 from .transports import http
 
 __all__ = ["RouterInstrumentor"]

@@ -7,7 +7,7 @@ FAULTS = [
     for name, file, right, wrong in [
         (
             "start calls that cannot finish",
-            "_routing/calls/line.py",
+            "_routing/calls/lane.py",
             "calls is self.timely and self._is_late(call, now)",
             "False",
         ),

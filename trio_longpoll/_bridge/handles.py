@@ -15,14 +15,14 @@ from .._core.leases.lease import Lease
 from .._core.source import SourceStatistics
 from .._core.state.batch import Batch
 from .._core.value import Value
-from .._routing.calls.chunks import Chunks
-from .._routing.calls.owner import check_callback
-from .._routing.calls.pending import PendingCall
+from .._routing.callbacks import check_callback
 from .._routing.discovery.registration import Registration
 from .._routing.protection import check_number
 from .._routing.replica import Replica
 from .._routing.router import Router
 from .._routing.statistics import RouterStatistics
+from .._routing.tasks.chunks import Chunks
+from .._routing.tasks.pending import PendingCall
 from .jobs import CallTimeoutError, Job, deadline_after, on_trio_clock, run_briefly
 from .mailboxes import BatchMailbox, Mailbox
 from .options import CallOptions

@@ -21,9 +21,9 @@ from .._http.heads import Headers, end_to_end
 from .._http.tunnel import splice
 from .._routing.calls import tracing
 from .._routing.calls.call import Call
-from .._routing.calls.chunks import Reader
-from .._routing.calls.dispatch import Dispatcher
 from .._routing.errors import ReplicaBusyError
+from .._routing.tasks.chunks import Reader
+from .._routing.tasks.driver import Dispatcher
 from .._routing.transport import Reply
 from ..transports.http import _messages as messages
 from .bodies import REPLAY_BYTES, BufferBudget, HeldBody, Upload

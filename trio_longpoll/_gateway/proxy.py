@@ -12,9 +12,9 @@ from .._http.exchange import Exchange
 from .._http.heads import Headers, find_header
 from .._http.refusal import Refusal
 from .._routing.calls.call import Call
-from .._routing.calls.dispatch import Dispatcher
 from .._routing.replica import Replica
 from .._routing.router import Router, dispatcher_of
+from .._routing.tasks.driver import Dispatcher
 from . import cors, openai_api
 from .bodies import SMALL_BYTES, BufferBudget, too_large
 from .errors import GatewayError

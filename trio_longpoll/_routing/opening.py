@@ -11,11 +11,9 @@ import trio
 from .._core.source import Source, backend_of
 from .._core.tasks.alarm import Alarm
 from .._core.tasks.nursery import open_hidden_nursery
-from .calls.dispatch import Dispatcher
-from .calls.owner import Owner, check_callback
+from .callbacks import check_callback
 from .calls.placement import Placement
 from .calls.queue import Queue
-from .calls.streams import Streams
 from .discovery.connections import Connections
 from .discovery.membership import Membership
 from .events import RouterEvent
@@ -29,6 +27,9 @@ from .replica import check_service, check_source
 from .replicas.table import Table
 from .router import Router
 from .settings import Settings
+from .tasks.driver import Dispatcher
+from .tasks.owner import Owner
+from .tasks.streams import Streams
 from .transport import StreamingTransport, Transport
 
 logger = logging.getLogger("trio_longpoll.router")

@@ -8,18 +8,18 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar, final
 
 import trio
 
-from .calls.broadcast import broadcast
 from .calls.call import Call, Where, latest_call
-from .calls.chunks import Chunks
-from .calls.dispatch import Dispatcher
-from .calls.owner import Owner
-from .calls.pending import PendingCall
-from .calls.reservation import reserve
-from .calls.streams import Streams
 from .errors import BackPressureError
 from .protection import check_number
 from .replica import Replica
 from .statistics import ReplicaStatistics, RouterStatistics
+from .tasks.broadcast import broadcast
+from .tasks.chunks import Chunks
+from .tasks.driver import Dispatcher
+from .tasks.owner import Owner
+from .tasks.pending import PendingCall
+from .tasks.reservation import reserve
+from .tasks.streams import Streams
 
 RequestT = TypeVar("RequestT")
 ResponseT = TypeVar("ResponseT")

@@ -9,7 +9,7 @@ import attrs
 import trio
 
 from .._core.host import Host
-from .._routing.calls.owner import check_callback
+from .._routing.callbacks import check_callback
 from .._routing.errors import ReplicaBusyError, ReplicaUnavailableError
 from .._routing.protection import check_number
 from .._routing.replica import Replica, check_service, prefix_of, to_record

@@ -8,11 +8,11 @@ from typing import Any, TypeAlias
 import attrs
 import trio
 
+from ..callbacks import check_callback
 from ..errors import ReplicaBusyError, ReplicaDiedError, ReplicaUnavailableError
 from ..replica import Replica
+from ..replicas.attempt import Attempt
 from ..replicas.member import Member
-from .attempt import Attempt
-from .owner import check_callback
 from .tracing import CallTrace
 
 Where: TypeAlias = Callable[[Replica], object]

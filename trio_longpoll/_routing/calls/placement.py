@@ -14,9 +14,9 @@ import attrs
 from ..errors import NoReplicaError, ReplicaUnavailableError
 from ..policies.policy import Candidate, Policy
 from ..policies.roster import free_among
+from ..replicas.attempt import Attempt
 from ..replicas.member import Member
 from ..replicas.table import Table
-from .attempt import Attempt
 from .call import Call
 from .split import narrow_to_version
 

@@ -13,11 +13,11 @@ import attrs
 
 from ..errors import BackPressureError
 from ..replicas import ejection
+from ..replicas.attempt import Attempt
 from ..replicas.member import Member
 from ..replicas.table import Table
-from .attempt import Attempt
 from .call import Call
-from .line import Line
+from .lane import Line
 from .placement import Placement
 
 #: Waiting calls are offered again this often, for policies and filters that change their minds.

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
-from .attempt import Attempt
+from ..replicas.attempt import Attempt
 
 
 class CallTrace(Protocol):

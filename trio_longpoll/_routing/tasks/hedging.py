@@ -13,11 +13,11 @@ import trio
 
 from ..._core.tasks.guard import Guard
 from ..._core.tasks.nursery import open_hidden_nursery
+from ..calls.call import Call
+from ..calls.queue import Queue
 from ..protection import Hedge
+from ..replicas.attempt import Attempt
 from ..transport import Reply
-from .attempt import Attempt
-from .call import Call
-from .queue import Queue
 
 #: A quantile of fewer reply times than this would be a guess.
 FEWEST_SAMPLES = 20

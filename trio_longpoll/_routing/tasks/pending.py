@@ -6,11 +6,12 @@ from typing import Generic, Self, TypeVar, final
 
 import trio
 
+from ..callbacks import check_callback
+from ..calls.call import Call, latest_call, mark_as_inner
 from ..errors import CallCancelledError
 from ..replica import Replica
-from .call import Call, latest_call, mark_as_inner
-from .dispatch import Dispatcher
-from .owner import Owner, check_callback
+from .driver import Dispatcher
+from .owner import Owner
 
 Response_co = TypeVar("Response_co", covariant=True)
 

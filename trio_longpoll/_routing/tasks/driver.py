@@ -13,13 +13,13 @@ import trio
 from trio.lowlevel import checkpoint_if_cancelled
 
 from ..._core.tasks.guard import Guard
+from ..calls import tracing
+from ..calls.call import TRANSPORT_ERRORS, UNKNOWN, Call, latest_call, mark_as_inner
+from ..calls.queue import Queue
+from ..calls.retries import Retries, add_note_once
+from ..replicas.attempt import Attempt, Send
 from ..transport import Reply
-from . import tracing
-from .attempt import Attempt, Send
-from .call import TRANSPORT_ERRORS, UNKNOWN, Call, latest_call, mark_as_inner
 from .hedging import Hedging
-from .queue import Queue
-from .retries import Retries, add_note_once
 
 #: What a transport may raise when the router closes its connection under a call.
 _CLOSING_ERRORS = (*TRANSPORT_ERRORS, trio.ClosedResourceError)

@@ -5,10 +5,10 @@ from contextlib import asynccontextmanager
 
 import trio
 
+from ..calls.call import Call
 from ..replica import Replica
 from ..transport import Reply
-from .call import Call
-from .dispatch import Dispatcher
+from .driver import Dispatcher
 
 
 @asynccontextmanager

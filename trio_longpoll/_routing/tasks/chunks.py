@@ -4,10 +4,10 @@ from typing import Any, TypeVar, final
 
 import trio
 
+from ..calls.call import Call
 from ..replica import Replica
 from ..transport import Reply
-from .call import Call
-from .dispatch import Dispatcher
+from .driver import Dispatcher
 
 Chunk_co = TypeVar("Chunk_co", covariant=True)
 

@@ -5,9 +5,9 @@ from typing import Any
 import trio
 
 from ..._core.tasks.nursery import open_hidden_nursery
+from ..calls.call import Call
 from ..replicas.member import Member
-from .call import Call
-from .dispatch import Dispatcher
+from .driver import Dispatcher
 
 
 async def broadcast(dispatcher: Dispatcher, call: Call, membership: trio.Event) -> dict[str, Any]:

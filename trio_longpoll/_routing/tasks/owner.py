@@ -8,19 +8,7 @@ from typing import Any
 
 import trio
 
-
-def check_callback(callback: object, argument: str) -> None:
-    if not callable(callback):
-        raise TypeError(f"{argument} must be a function, not {callback!r}")
-    if any(map(inspect.iscoroutinefunction, (callback, type(callback).__call__))):
-        raise _not_synchronous(argument, callback)
-
-
-def _not_synchronous(argument: str, callback: object) -> TypeError:
-    return TypeError(
-        f"{argument} must be synchronous, but {callback!r} is async; "
-        "have a plain function call nursery.start_soon"
-    )
+from ..callbacks import not_synchronous
 
 
 class Owner:
@@ -83,6 +71,6 @@ class Owner:
         try:
             if inspect.iscoroutine(result := callback(argument)):
                 result.close()
-                raise _not_synchronous("a callback", callback)
+                raise not_synchronous("a callback", callback)
         except BaseException as error:  # Ctrl-C too: the owner must live to run the others.
             self._on_failure(error)

@@ -10,10 +10,10 @@ import attrs
 import trio
 
 from ..._core.tasks.nursery import open_hidden_nursery
+from ..calls.call import Call
 from ..transport import Reply
-from .call import Call
 from .chunks import Chunks, Reader
-from .dispatch import Dispatcher
+from .driver import Dispatcher
 
 
 class Streams:

@@ -18,10 +18,10 @@ from typing import Any, Literal, TypeAlias
 import attrs
 
 from ..errors import ReplicaBusyError, ReplicaDiedError, ReplicaUnavailableError
-from ..replicas import ejection, outages
-from ..replicas.member import Member
-from ..replicas.table import Table
 from ..transport import Reply
+from . import ejection, outages
+from .member import Member
+from .table import Table
 
 Outcome: TypeAlias = Literal[
     "unsent", "pending", "replied", "failed", "refused", "lost", "abandoned"

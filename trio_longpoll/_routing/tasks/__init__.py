@@ -1,0 +1,1 @@
+"""The ways to call from a trio task, all built on the router's synchronous door."""

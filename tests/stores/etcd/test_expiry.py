@@ -90,15 +90,13 @@ async def test_a_key_that_was_removed_and_set_again_can_still_expire(etcd, open_
         assert await until_gone(listener, "a") == {"a"}
 
 
-async def test_a_lease_of_a_source_that_leaves_no_tombstones_never_counts_as_expired(
-    etcd, namespace, open_source
-):
+async def test_a_lease_of_another_program_never_counts_as_expired(etcd, namespace, open_source):
     async with open_source() as source:
-        older = (await abandoned_lease(source))[:4] + "9e3779b97f4a"
-        etcd.call("lease/grant", ID=int(older, 16), TTL=600)
-        etcd.call("kv/put", key=encoded(f"{namespace}a"), value=encoded("1"), lease=int(older, 16))
+        other = "00009e3779b97f4a"
+        etcd.call("lease/grant", ID=int(other, 16), TTL=600)
+        etcd.call("kv/put", key=encoded(f"{namespace}a"), value=encoded("1"), lease=int(other, 16))
         listener = await watch_all(source, "a")
-        run_out(etcd, older)
+        run_out(etcd, other)
         assert await until_gone(listener, "a") == set()
 
 
@@ -129,7 +127,7 @@ async def test_an_expiry_is_judged_again_if_etcd_cannot_be_asked(etcd, namespace
 
 async def test_a_grant_never_takes_over_a_lease_with_the_same_id(open_source, monkeypatch):
     async with open_source() as source:
-        digits = iter(["0" * 8, "0" * 8, "1" * 8])
+        digits = iter(["0" * 12, "0" * 12, "1" * 12])
         monkeypatch.setattr("secrets.token_hex", lambda _: next(digits))
         assert await abandoned_lease(source) != await abandoned_lease(source)
 

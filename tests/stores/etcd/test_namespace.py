@@ -35,7 +35,7 @@ async def test_the_sample_of_format_1_opens(etcd):
         "limits": {"rps": 10},
         "replicas/search/a": {"address": "http://127.0.0.1:8001"},
     }
-    # Releases that run side by side must agree on these.
+    # Clients' cursors and caches hold these ids, and stored leases have this tag.
     life = f"5f0c9a1be274{cluster_id % 2**32:08x}"
     assert batch.changed["limits"].snapshot_id == f"{life}-{revisions['sample/limits']}"
     assert lease.id.startswith("4aa8")

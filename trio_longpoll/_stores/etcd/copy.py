@@ -97,7 +97,7 @@ class Copy:
                     return steps, True
                 if event.type == "DELETE" and (entry := leased.get(key, self._leased.get(key))):
                     deleted[key] = entry
-                ours = self._namespace.leaves_tombstones(event.kv.lease)
+                ours = self._namespace.owns_lease(event.kv.lease)
                 leased[key] = (event.kv.lease, revision) if ours else None
             steps.append(Step(revision, step, self._removals(deleted)))
         return steps, False
@@ -173,10 +173,10 @@ class Copy:
         return changed, skipped, leased
 
     def _removals(self, leased: Leased) -> list[LeasedRemoval]:
-        """Group keys by their lease, for the leases that leave tombstones."""
+        """Group keys by their lease, for our own leases, which alone leave tombstones."""
         keys = defaultdict(list)
         for key, (lease, revision) in leased.items():
-            if self._namespace.leaves_tombstones(lease):
+            if self._namespace.owns_lease(lease):
                 keys[lease].append((key, revision))
         return [LeasedRemoval(lease, frozenset(each)) for lease, each in keys.items()]
 

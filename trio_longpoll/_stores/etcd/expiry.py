@@ -1,15 +1,14 @@
 """Telling a lease that ran out from keys that someone removed.
 
 In a watch the two look alike: both are deletions of leased keys. A note in the same transaction
-would settle it, but a note in the namespace is a key that older sources would show to their
-listeners, and an etcd user may have no right to write elsewhere. Any user may grant leases, though,
-and choose their ids.
+would settle it, but a note in the namespace is one of the user's keys, and an etcd user may
+have no right to write elsewhere. Any user may grant leases, though, and choose their ids.
 
 So before a source removes leased keys on purpose, it leaves a *tombstone*: an empty lease whose id
 is a hash of what is about to go, and which soon expires by itself. A source that sees leased keys
 deleted asks etcd, and counts them as expired only if all of this holds:
 
-- The lease was granted by a source that leaves tombstones, which its id shows.
+- The lease was granted by a source of this namespace, which its id shows.
 - The lease is gone. If it is not, someone deleted the keys, perhaps with ``etcdctl``.
 - There is no tombstone for the lease, and none for those keys.
 - The deletion is recent enough for its tombstone to be there still.

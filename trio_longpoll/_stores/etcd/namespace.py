@@ -13,8 +13,6 @@ from ..errors import StoreError, newer_format
 from .member import EtcdRequest
 
 FORMAT_VERSION = 1
-#: These bits follow the tag in the id of a lease whose source leaves tombstones (see expiry.py).
-LEAVES_TOMBSTONES = 0x0001
 
 
 class Marker(msgspec.Struct):
@@ -74,10 +72,10 @@ class Namespace:
     # cannot end the leases of the cluster's other users by counting.
 
     def new_lease_id(self) -> str:
-        return f"{self._lease_tag:04x}{LEAVES_TOMBSTONES:04x}{secrets.token_hex(4)}"
+        return f"{self._lease_tag:04x}{secrets.token_hex(6)}"
 
-    def leaves_tombstones(self, lease: int) -> bool:
-        return lease >> 32 == self._lease_tag << 16 | LEAVES_TOMBSTONES
+    def owns_lease(self, lease: int) -> bool:
+        return lease >> 48 == self._lease_tag
 
     def lease_number(self, lease_id: str) -> str:
         """A lease's id as the gateway takes it."""

@@ -79,6 +79,13 @@ FAULTS = [
         "tests/stores/etcd/test_watchdog.py",
     ),
     Fault(
+        "resume a watch on a restored etcd without comparing",
+        "_stores/etcd/feed.py",
+        "if not trusted:",
+        "if False:",
+        "tests/stores/etcd/test_cluster.py",
+    ),
+    Fault(
         "let small SQLite publishes wait for all the large ones",
         "_stores/sqlite/source.py",
         "self._large_is_due or not small",

@@ -9,7 +9,8 @@ from tests.stores.states import first_batch, state_of, wait_for_state
 from tests.support.batches import until
 from tests.support.etcd import run_etcd
 from tests.support.programs import free_port
-from trio_longpoll import SourceUnavailableError, open_etcd
+from tests.support.serving import Restartable, open_served
+from trio_longpoll import SourceUnavailableError, open_client, open_etcd, open_view
 from trio_longpoll._core.source import backend_of
 from trio_longpoll._core.tasks.backoff import Backoff
 
@@ -164,6 +165,59 @@ async def test_a_restore_is_noticed_though_a_publish_makes_up_the_lost_revision(
         backend_of(source)._feed._backoff = Backoff(0.1, 0.1)
         await source.publish({"a": 1})
         await wait_for_state(source, {"a": 1})
+
+
+@pytest.mark.parametrize("compacted", [False, True])
+async def test_a_client_gets_the_restored_state_though_later_writes_pass_the_old_revision(
+    alone, tmp_path, compacted
+):
+    def restore_and_write():
+        """This blocks, so the source sees nothing of etcd until the old revision is passed."""
+        restore(alone, tmp_path / "backup")
+        for _ in range(10):  # Only the keys themselves show what has happened.
+            alone.call("lease/grant", TTL=600)
+        alone.put("trio-longpoll/a", '"rewritten"')  # With the revision of the lost write.
+        for _ in range(3):
+            alone.put("elsewhere", "1")
+        if compacted:
+            alone.compact()
+
+    async with open_etcd(alone.url) as source, open_served(source) as client:
+        await source.publish({"a": "saved"})
+        alone.ctl("snapshot", "save", tmp_path / "backup")
+        await source.publish({"a": "lost"})
+        async with open_view(client, prefixes=[""]) as view:
+            restore_and_write()
+            with trio.fail_after(20):
+                await view.wait_value({"a": "rewritten"})
+
+
+async def test_a_client_gets_the_restored_state_though_its_server_was_down_meanwhile(
+    alone, tmp_path, nursery
+):
+    server = Restartable(nursery, free_port())
+    async with open_client(server.url) as client, open_view(client, "a", "b", wait=False) as view:
+        for lost in range(2):  # The second backup is of a cluster that was itself restored.
+            async with open_etcd(alone.url) as source:
+                await server.start(source)
+                await source.publish({"a": "saved"})
+                alone.ctl("snapshot", "save", tmp_path / f"{lost}")
+                await source.publish({"a": lost, "b": lost})
+                await view.wait_value({"a": lost, "b": lost})
+                await server.stop()
+            restore(alone, tmp_path / f"{lost}")
+            for _ in range(3):
+                alone.put("elsewhere", "1")
+            async with open_etcd(alone.url) as source:
+                await server.start(source)
+                with trio.fail_after(20):
+                    await view.wait_value({"a": "saved"})
+                await server.stop()
+                cursor = (await source.get()).snapshot_id
+        alone.kill()
+        alone.start()
+        async with open_etcd(alone.url) as source:  # A plain restart is no restore.
+            assert not (await first_batch(source, cursor)).reset
 
 
 async def test_a_replaced_cluster_gives_a_reset_though_its_revisions_repeat(alone):

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from tests.stores.states import state_of, wait_for_state
-from tests.support.batches import values
-from trio_longpoll import ConflictError, LeaseLostError, StoreError, open_etcd
+from tests.support.batches import until, values
+from trio_longpoll import LeaseLostError, StoreError, open_etcd, open_value
 from trio_longpoll._core.source import backend_of
 
 SAMPLE = json.loads(Path(__file__).with_name("format-1.json").read_bytes())
@@ -49,10 +49,10 @@ async def test_etcdctl_reads_and_writes_plain_json(etcd, namespace, open_source)
         await wait_for_state(source, {"a": {"x": [1, 2]}, "b": {"y": True}})
         etcd.ctl("del", f"{namespace}a")
         await wait_for_state(source, {"b": {"y": True}})
-    assert json.loads(etcd.read(namespace)[namespace]).keys() == {"format", "life"}
+    assert json.loads(etcd.read(namespace)[namespace]).keys() == {"format", "life", "spare"}
 
 
-async def test_what_is_not_json_is_logged_and_absent_on_every_source(
+async def test_what_is_not_json_is_logged_and_is_a_string_on_every_source(
     etcd, namespace, open_source, caplog
 ):
     async with open_source() as early:
@@ -61,14 +61,23 @@ async def test_what_is_not_json_is_logged_and_absent_on_every_source(
             etcd.put(namespace + key, value)
         etcd.put(namespace.encode() + b"\xff", "1")
         etcd.put(namespace + "wide", json.dumps([[]] * 1000))
-        await wait_for_state(early, {"wide": [[]] * 1000})
+        texts = {key: value.decode(errors="replace") for key, value in UNREADABLE.items()}
+        await wait_for_state(early, {**texts, "wide": [[]] * 1000})
         for key in UNREADABLE:
             assert caplog.text.count(f"'{namespace}{key}'") == 1
         async with open_source() as late:
             assert await state_of(late) == await state_of(early)
-            await late.publish({"text": "good again"}, expect={"text": None})
-            with pytest.raises(ConflictError):
-                await late.publish({"text": "twice"}, expect={"text": None})
+
+
+async def test_a_slip_with_etcdctl_does_not_turn_a_switch_off(etcd, namespace, open_source):
+    etcd.put(f"{namespace}closed", "true")
+    async with (
+        open_source() as source,
+        open_value(source, "closed", type=bool, default=False) as closed,
+    ):
+        etcd.put(f"{namespace}closed", "True")
+        await until(lambda: closed.stale or not closed.value)
+        assert closed.value is True
 
 
 async def test_namespaces_share_neither_keys_nor_leases(etcd):

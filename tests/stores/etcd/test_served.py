@@ -65,7 +65,7 @@ async def test_the_deepest_value_that_is_kept_reaches_clients(etcd, namespace, o
     async with open_source() as source, open_served(source) as client:
         etcd.put(f"{namespace}too deep", "[" * 401 + "]" * 401)
         etcd.put(f"{namespace}deepest", "[\n" * 400 + "]" * 400)
-        await wait_for_state(client, {"deepest": deepest})
+        await wait_for_state(client, {"deepest": deepest, "too deep": "[" * 401 + "]" * 401})
 
 
 async def test_the_cluster_example_rides_out_a_leader_a_server_and_a_compaction():

@@ -14,7 +14,7 @@ from ..._core.state.batch import NO_KEYS, Batch, Update, encoded_update
 from ..._core.state.changes import History
 from ..._core.state.snapshots import format_id
 from ..._core.tasks.slices import SLICE, in_slices, take_turn
-from ..._wire.values import BadJSONError, receive_values
+from ..._wire.values import BadJSONError, encode, receive_values
 from .expiry import LeasedRemoval
 from .messages import KeyValue, WatchEvent
 from .namespace import Namespace
@@ -45,14 +45,22 @@ class Copy:
         self.marker = b""
         #: The watch has told of everything up to here. The position may be further on.
         self.watched = 0
-        #: The revision of each key that etcd has and that we cannot read. They count as absent,
-        #: and not as their last good value, which a server that starts later could not know.
-        self.skipped: dict[bytes, int] = {}
+        #: A hash of the revision and the value of each key, as etcd has them.
+        self._fingerprints: dict[bytes, int] = {}
         self._leased: Leased = {}
 
     def count(self) -> int:
         """How many keys etcd has in the namespace, the marker included."""
-        return len(self._hub.changes) + len(self.skipped) + 1
+        return len(self._fingerprints) + 1
+
+    async def is_contradicted_by(self, found: Sequence[KeyValue]) -> bool:
+        """Whether a read of the namespace shows a write, up to our revision, that we lack."""
+        async for part in in_slices(found[1:]):
+            for each in part:
+                seen = self._fingerprints.get(each.key) == _fingerprint(each)
+                if not seen and each.mod_revision <= self._hub.changes.position:
+                    return True
+        return False
 
     def is_leased(self, stored_key: bytes) -> bool:
         return stored_key in self._leased
@@ -64,7 +72,7 @@ class Copy:
     async def replace(
         self, head: Head, found: Sequence[KeyValue], since: int, recent: Mapping[bytes, int]
     ) -> None:
-        changed, skipped, leased = await self._read(found[1:], head.epoch)
+        changed, fingerprints, leased = await self._read(found[1:], head.epoch)
         removed = {}
         async for part in in_slices(sorted(recent, key=recent.__getitem__)):
             for stored_key in part:
@@ -73,7 +81,7 @@ class Copy:
         state = Batch(changed, NO_KEYS, format_id(head.epoch, head.revision), True, ("",))
         await mirror_sliced(self._hub, state, History(format_id(head.epoch, since), removed))
         self.marker, self.watched = head.marker, head.revision
-        self.skipped, self._leased = skipped, leased
+        self._fingerprints, self._leased = fingerprints, leased
 
     def advance(self, revision: int) -> None:
         """Move to a later revision, at which the keys are known to be the same."""
@@ -119,15 +127,15 @@ class Copy:
     async def _apply_step(self, step: Step, expired: Container[LeasedRemoval]) -> None:
         changes = self._hub.changes
         puts = [event.kv for event in step.events if event.type == "PUT"]
-        changed, skipped, leased = await self._read(puts, changes.epoch)
+        changed, fingerprints, leased = await self._read(puts, changes.epoch)
         removed = await self._keys_gone(step, changed, held=True)
         snapshot_id = format_id(changes.epoch, step.revision)
         ran_out = self._expired_keys(step, expired) & removed
         await mirror_sliced(self._hub, Batch(changed, removed, snapshot_id, expired=ran_out))
         for event in step.events:
-            self.skipped.pop(event.kv.key, None)
+            self._fingerprints.pop(event.kv.key, None)
             self._leased.pop(event.kv.key, None)
-        self.skipped |= skipped
+        self._fingerprints |= fingerprints
         self._leased |= leased
 
     async def _apply_overtaken(self, step: Step, expired: Container[LeasedRemoval]) -> None:
@@ -157,8 +165,8 @@ class Copy:
     async def _read(
         self, found: Iterable[KeyValue], epoch: str
     ) -> tuple[dict[str, Update], dict[bytes, int], Leased]:
-        """Return the keys that can be read, those that cannot, and those that are leased."""
-        changed, skipped, leased = {}, {}, {}
+        """Return the updates, the keys' fingerprints, and the keys that are leased."""
+        changed, fingerprints, leased = {}, {}, {}
         async for part in in_slices(found):
             keys = [self._key_of(stored.key) for stored in part]
             values = await _check_values(keys, part)
@@ -166,11 +174,10 @@ class Copy:
                 if key in values:
                     snapshot_id = format_id(epoch, stored.mod_revision)
                     changed[key] = encoded_update(values[key], snapshot_id)
-                else:
-                    skipped[stored.key] = stored.mod_revision
+                fingerprints[stored.key] = _fingerprint(stored)
                 if stored.lease:
                     leased[stored.key] = stored.lease, stored.mod_revision
-        return changed, skipped, leased
+        return changed, fingerprints, leased
 
     def _removals(self, leased: Leased) -> list[LeasedRemoval]:
         """Group keys by their lease, for our own leases, which alone leave tombstones."""
@@ -188,23 +195,27 @@ class Copy:
             return ""
 
 
+def _fingerprint(stored: KeyValue) -> int:
+    return hash((stored.mod_revision, stored.value))
+
+
 async def _check_values(keys: Sequence[str], found: Sequence[KeyValue]) -> dict[str, bytes]:
-    """Return the JSON of each key that can be read, and log the others."""
+    """Return the JSON of each key that has a name.
+
+    A value that is not JSON, such as a slip with ``etcdctl``, is passed on as a string. Typed
+    readers then keep their last good value, where a removal would send them to their default.
+    """
     try:
         if all(keys):
             return await receive_values(
                 {k: each.value for k, each in zip(keys, found, strict=True)}
             )
-        reason = "its name is not UTF-8"
     except (BadJSONError, LimitError) as error:
-        reason = str(error)
+        if len(keys) == 1:
+            logger.warning("taking etcd's key %r as a string: %s", found[0].key.decode(), error)
+            return {keys[0]: encode(found[0].value.decode(errors="replace"))}
     if len(keys) == 1:
-        logger.warning(
-            "skipping etcd's key %r, which counts as absent until it is JSON under a UTF-8 "
-            "name: %s",
-            found[0].key.decode(errors="backslashreplace"),
-            reason,
-        )
+        logger.warning("skipping etcd's key %r, whose name is not UTF-8", found[0].key)
         return {}
     half = len(keys) // 2
     first = await _check_values(keys[:half], found[:half])

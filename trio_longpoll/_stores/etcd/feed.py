@@ -7,6 +7,10 @@ as we have it. If so, move to etcd's revision; if not, an event must still come 
 
 etcd's progress requests would be cheaper, but in older releases their answer can overtake events,
 and over HTTP/1.1 they cannot be sent once the watch has begun.
+
+While the watch was down, etcd may have been restored from a backup and written to since, so that
+its revisions look right and mean something else. So a new watch counts only once etcd's keys, at
+the copy's revision, have been found equal to the copy. If they differ, the epoch is ended.
 """
 
 import logging
@@ -28,7 +32,14 @@ from .expiry import find_expired
 from .member import EtcdMember, Watch
 from .messages import WatchEvent
 from .namespace import Namespace
-from .reading import Head, MarkerMissingError, read_head, read_keys, read_recent_history
+from .reading import (
+    Head,
+    MarkerMissingError,
+    read_head,
+    read_keys,
+    read_recent_history,
+    was_restored,
+)
 from .refusals import CompactedError
 from .watchdog import Watchdog
 
@@ -69,6 +80,8 @@ class EtcdFeed(Demand):
         self._complete_at = 0.0
         #: An epoch in which etcd was caught repeating a revision.
         self._repeating = ""
+        #: Whether the copy was read so lately that the next watch need not compare it with etcd.
+        self._just_loaded = False
 
     # For listeners and writers
 
@@ -120,7 +133,14 @@ class EtcdFeed(Demand):
             with suppress(CompactedError):
                 head = await read_head(self._cluster, self._namespace)
                 found = await read_keys(self._cluster, self._namespace, head.revision)
-                if found and found[0].value == head.marker:
+                if not found or found[0].value != head.marker:
+                    continue
+                same_epoch = head.epoch == self._changes.epoch
+                if await was_restored(self._cluster, self._namespace, found[0]) or (
+                    same_epoch and await self.copy.is_contradicted_by(found)
+                ):
+                    await self._end_epoch(head.marker)
+                else:
                     break
         since, recent = await read_recent_history(
             self._cluster, self._namespace, found, head.revision
@@ -128,6 +148,7 @@ class EtcdFeed(Demand):
         old_epoch = self._changes.epoch
         await self.copy.replace(head, found, since, recent)
         self._complete_at = started
+        self._just_loaded = True
         if head.epoch != old_epoch:
             self._floor = 0
             self._hub.wake_waiting()
@@ -165,12 +186,15 @@ class EtcdFeed(Demand):
 
     async def _follow(self) -> None:
         self.watchdog.await_answer("etcd does not answer")
+        trusted, self._just_loaded = self._just_loaded, False
         await self._read_head(None)
         # Not from the revision after: if that one is a deletion, and is also where etcd was
         # compacted, some releases accept the watch and leave the deletion out.
         request = {**self._namespace.everything, "start_revision": self.copy.watched}
         try:
             with await self._cluster.watch(request) as watch:
+                if not trusted:
+                    await self._compare_with_etcd()
                 await self._apply_from(watch)
         except CompactedError as error:
             if error.oldest > self._changes.position:
@@ -178,6 +202,15 @@ class EtcdFeed(Demand):
             self.copy.watched = error.oldest
         except LimitError:
             raise StartOverError("the changes are too large for etcd's gateway") from None
+
+    async def _compare_with_etcd(self) -> None:
+        try:
+            found = await read_keys(self._cluster, self._namespace, self._changes.position)
+        except CompactedError as error:
+            raise StartOverError(error) from None
+        if len(found) != self.copy.count() or await self.copy.is_contradicted_by(found):
+            await self._end_epoch(self.copy.marker)
+            raise StartOverError("etcd was restored from a backup")
 
     async def _apply_from(self, watch: Watch) -> None:
         if self._lost:
@@ -217,14 +250,14 @@ class EtcdFeed(Demand):
         if head.epoch != self._changes.epoch:
             raise StartOverError("its marker or its cluster has changed")
         if head.revision < known or head.epoch == self._repeating:
-            await self._end_epoch(head)
+            await self._end_epoch(head.marker)
             raise StartOverError(f"etcd has gone back to before revision {known}")
         return head
 
-    async def _end_epoch(self, head: Head) -> None:
-        """etcd was restored from a backup, so ids would repeat. Do what its operator should."""
+    async def _end_epoch(self, marker: bytes) -> None:
+        """etcd was restored from a backup, so ids would repeat. The next read starts an epoch."""
         delete = {"request_delete_range": {"key": self._namespace.marker_key}}
-        transaction = {"compare": [self._namespace.marker_is(head.marker)], "success": [delete]}
+        transaction = {"compare": [self._namespace.marker_is(marker)], "success": [delete]}
         try:
             await self._cluster.call("kv/txn", transaction)
         except AuthError:

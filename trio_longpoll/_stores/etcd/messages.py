@@ -49,6 +49,8 @@ class EtcdReply(msgspec.Struct):
     ttl: int = msgspec.field(default=0, name="TTL")
     granted_ttl: int = msgspec.field(default=0, name="grantedTTL")
     token: str = ""
+    # A member's status
+    raft_index: int = msgspec.field(default=0, name="raftIndex")
     # Each message of a stream is wrapped in one of these.
     result: "EtcdReply | None" = None
     error: Failure | str | None = None

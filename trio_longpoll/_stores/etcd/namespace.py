@@ -18,6 +18,8 @@ FORMAT_VERSION = 1
 class Marker(msgspec.Struct):
     format: int
     life: object = None
+    #: The cluster's spare raft entries when the marker was written; see ``was_restored``.
+    spare: object = 0
 
 
 class Namespace:
@@ -45,8 +47,12 @@ class Namespace:
 
     # Epochs. The marker calls one a life.
 
-    def new_marker(self) -> bytes:
-        return msgspec.json.encode(Marker(FORMAT_VERSION, new_epoch()))
+    def new_marker(self, spare: int) -> bytes:
+        return msgspec.json.encode(Marker(FORMAT_VERSION, new_epoch(), spare))
+
+    def spare_in(self, marker: bytes) -> int:
+        spare = msgspec.json.decode(marker, type=Marker).spare
+        return spare if isinstance(spare, int) else 0
 
     def marker_is(self, marker: bytes) -> EtcdRequest:
         """The comparison that holds while the epoch that a marker stands for lasts."""

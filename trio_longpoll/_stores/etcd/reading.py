@@ -45,7 +45,11 @@ async def read_head(cluster: Cluster, namespace: Namespace, only: EtcdMember | N
     key = namespace.marker_key
     while not (reply := await cluster.call("kv/range", {"key": key}, only=only)).kvs:
         absent = {"key": key, "target": "MOD", "result": "EQUAL", "mod_revision": 0}
-        put = {"request_put": {"key": key, "value": namespace.new_marker()}}
+        # The revision is read after the raft index, so that the count cannot be too high.
+        status = await _read_status(cluster)
+        revision = (await cluster.call("kv/range", {"key": key})).header.revision
+        marker = namespace.new_marker(status.raft_index - revision if status else 0)
+        put = {"request_put": {"key": key, "value": marker}}
         try:
             await cluster.call("kv/txn", {"compare": [absent], "success": [put]})
         except AuthError as error:
@@ -55,6 +59,29 @@ async def read_head(cluster: Cluster, namespace: Namespace, only: EtcdMember | N
             ) from None
     marker = reply.kvs[0].value
     return Head(marker, namespace.epoch_of(marker, reply.header.cluster_id), reply.header.revision)
+
+
+async def was_restored(cluster: Cluster, namespace: Namespace, marker: KeyValue) -> bool:
+    """Whether the cluster's counters show that it was restored after the marker was written.
+
+    A source that has just opened has no copy to compare with etcd, yet its clients may come with
+    ids from a history that a restore has lost. So it looks at etcd's raft log. Each revision takes
+    an entry there, and some entries make no revision, so the number of *spare* entries (the raft
+    index less the revision) never falls. A restore keeps the revision and starts a new log, so
+    that number falls below the one in the marker.
+    """
+    status = await _read_status(cluster)
+    if status is None or status.header.revision < marker.mod_revision:
+        return False
+    return status.raft_index - status.header.revision < namespace.spare_in(marker.value)
+
+
+async def _read_status(cluster: Cluster) -> EtcdReply | None:
+    """A member's status, or None if it keeps its raft index from this user."""
+    with suppress(AuthError):
+        if (status := await cluster.call("maintenance/status", {})).raft_index:
+            return status
+    return None
 
 
 class MarkerMissingError(AuthError):

@@ -118,7 +118,7 @@ class EtcdBackend(Backend):
         revisions = {}
         for key, snapshot_id in expect.items():
             if snapshot_id is None:
-                revisions[key] = self._feed.copy.skipped.get(self._namespace.stored_key(key), 0)
+                revisions[key] = 0
             else:
                 revision = parse_id(snapshot_id)[1]
                 ours = snapshot_id == format_id(self.hub.changes.epoch, revision)

@@ -107,6 +107,9 @@ async def open_value(
     msgspec.inspect.type_info(type)  # An unusable type fails here, not as every value being bad.
     hub = backend_of(source).hub
     last_good = hub.last_good or LastGood()
+    # Whether the source has said anything, whether the value reflects what it last said, and
+    # whether the value is one that was published.
+    heard = current = has_good = False
 
     def convert(raw: Any) -> Any:
         try:
@@ -124,9 +127,6 @@ async def open_value(
         has_good = False
         return default
 
-    # Whether the source has said anything, whether the value reflects what it last said, and
-    # whether the value is one that was published.
-    heard = current = has_good = False
     value: Value[Any] = Value(recall())
     cell = cell_of(value)
 

@@ -101,7 +101,10 @@ async def test_bad_values_and_staleness_are_reported(network, nursery, collector
         return registry.get_sample_value(f"trio_longpoll_{name}", {"source": "default"})
 
     server = await Restartable(nursery).start(state={"kill": "true"})
-    async with open_client(server.url) as client, open_value(client, "kill", type=bool, default=0):
+    async with (
+        open_client(server.url) as client,
+        open_value(client, "kill", type=bool, default=0, require_valid=False),
+    ):
         with collector.track(client):
             assert (value("bad_values_total"), value("stale_seconds")) == (1, 0)
             await server.stop()

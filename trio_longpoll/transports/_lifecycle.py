@@ -6,7 +6,6 @@ only when they have fallen quiet.
 """
 
 import logging
-import secrets
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from ipaddress import ip_address
@@ -20,6 +19,7 @@ from .._core.source import Source
 from .._core.tasks.alarm import Alarm
 from .._core.tasks.nursery import open_hidden_nursery
 from .._core.tasks.signals import until_signalled
+from .._routing.discovery.naming import default_id
 from .._routing.discovery.registration import Registration, register
 from .._routing.replica import Replica, check_service, check_text
 from ._admission import Gate
@@ -69,7 +69,12 @@ class ServedReplica:
 
 
 def describe(
-    replica_id: str | None, bind: str, address: str | None, scheme: str, fields: dict[str, Any]
+    replica_id: str | None,
+    bind: str,
+    port: int,
+    address: str | None,
+    scheme: str,
+    fields: dict[str, Any],
 ) -> Replica:
     """The record of a replica that is yet to listen: its address may hold ``{port}``."""
     check_text(bind, "bind")
@@ -80,7 +85,10 @@ def describe(
                 f"as in address='{scheme}10.0.0.5:{{port}}'"
             )
         address = f"{scheme}{bracketed(bind)}:{{port}}"
-    return Replica(secrets.token_hex(6) if replica_id is None else replica_id, address, **fields)
+    if replica_id is None:
+        check_text(address, "address")
+        replica_id = default_id(address.replace("{port}", str(port)) if port else address)
+    return Replica(replica_id, address, **fields)
 
 
 def bracketed(host: str) -> str:

@@ -73,7 +73,8 @@ def open_replica(
         service: The service's name.
         add_handlers: Called with the server before it starts, as in
             ``partial(add_SearchServicer_to_server, Search())``.
-        id: The replica's id. The default is random.
+        id: The replica's id. The default comes from the address, so that a drain outlasts a
+            restart. If the port is picked, it is random.
         bind: The address to listen on.
         port: The port to listen on; 0 picks one.
         address: The ``host:port`` by which routers reach it, where that is not ``bind``.
@@ -92,7 +93,7 @@ def open_replica(
     Raises:
         OSError: The address cannot be listened on.
     """
-    replica = describe(id, bind, address, "", fields)
+    replica = describe(id, bind, port, address, "", fields)
     check_address(replica.address.replace("{port}", "1"))
     check_seconds(drain_timeout, "drain_timeout")
     if isinstance(port, bool) or not isinstance(port, int) or not 0 <= port <= 65535:

@@ -50,7 +50,8 @@ def open_replica(
         service: The service's name.
         app: An ASGI 3 application that runs on trio. It needs no :class:`ReplicaMiddleware`; if
             it is one, that one is in force, with its capacity and its ``exempt_paths``.
-        id: The replica's id. The default is random.
+        id: The replica's id. The default comes from the address, so that a drain outlasts a
+            restart. If the port is picked, it is random.
         bind: The address to listen on.
         port: The port to listen on; 0 picks one.
         address: The URL by which routers reach it, where that is not ``bind``. ``{port}`` in it
@@ -71,7 +72,7 @@ def open_replica(
         fields.setdefault("max_ongoing_requests", app.max_ongoing_requests)
     given = app if isinstance(app, ReplicaMiddleware) else ReplicaMiddleware(app)
     scheme = "http://" if ssl_context is None else "https://"
-    replica = describe(id, bind, address, scheme, fields)
+    replica = describe(id, bind, port, address, scheme, fields)
     Endpoint.parse(replica.address.replace("{port}", "1"))
     settings = ServerSettings(ssl_context=ssl_context, send_timeout=SEND_SECONDS, grace=0.1)
     check_seconds(drain_timeout, "drain_timeout")

@@ -7,6 +7,7 @@ from hmac import compare_digest
 from ..._core.backend import Backend
 from ..._http.heads import Headers
 from ..._http.hosts import cannot_be_rebound
+from ..._http.origins import Origins
 from ..._http.refusal import Refusal
 from ..._wire.tokens import encode_token
 from ..access.callers import Caller, Forbidden, NamedCaller, check_writer, unauthorized
@@ -65,9 +66,7 @@ class Authorizer:
                 f"access must be a trio_longpoll.Access, not {type(access).__name__}; "
                 "use Access({...}), or open_access for a file"
             )
-        if isinstance(allow_origins, str):
-            raise TypeError(f"allow_origins must be a list: use [{allow_origins!r}]")
-        self._origins = frozenset(map(_check_origin, allow_origins))
+        self._origins = Origins(allow_origins)
         self._tokenless = token is None and read_token is None and access is None
         #: Whether only this machine may call: there is no token, and no one has said that is meant.
         self.loopback_only = self._tokenless and not allow_anonymous
@@ -97,8 +96,7 @@ class Authorizer:
     def check(self, call: RouteCall, right: Right, backend: Backend) -> None:
         """Set the call's caller, or raise a Refusal if it lacks the right. Add any CORS headers."""
         origin = call.header(b"origin")
-        trusted = origin is None or origin in self._origins or "*" in self._origins
-        if origin is not None and trusted:
+        if origin is not None and origin in self._origins:
             call.response_headers = (
                 *call.response_headers,
                 (b"access-control-allow-origin", origin.encode("latin-1")),
@@ -125,8 +123,8 @@ class Authorizer:
                 "a server with no token does not answer through a proxy, whose callers may be "
                 "anywhere; give it a token, or set allow_anonymous",
             )
-        if origin is not None and not trusted and origin.partition("://")[2] != host:
-            raise Refusal(403, f"pages from {origin!r} may not call; add it to allow_origins")
+        if origin is not None and (reason := self._origins.why_refused(origin, host)):
+            raise Refusal(403, reason)
         call.caller = self._writer
 
     def _identify(self, call: RouteCall, right: Right, backend: Backend) -> Caller:
@@ -160,12 +158,3 @@ def _check_right(grant: Grant, right: Right) -> None:
 
 def _digest(token: bytes | None) -> bytes:
     return b"" if token is None else digest_of(token)
-
-
-def _check_origin(origin: str) -> str:
-    scheme, _, authority = str(origin).lower().removesuffix("/").partition("://")
-    if origin == "*":
-        return origin
-    if not scheme or not authority or "/" in authority:
-        raise ValueError(f"{origin!r} is no origin; write one as 'https://app.example.com:8443'")
-    return f"{scheme}://{authority}"

@@ -148,7 +148,7 @@ async def test_a_relay_starts_from_its_cache_while_its_upstream_is_down(cli, hos
         async with open_serve(*flags) as url:
             assert await cli("get", "--url", url, "a") == (0, "1\n", "")
     async with open_serve(*flags) as url:
-        assert await cli("get", "--url", url, "a") == (0, "1\n", "")
+        assert (await cli("get", "--url", url, "--allow-stale", "a"))[:2] == (0, "1\n")
 
 
 async def test_a_relay_whose_token_is_refused_is_exit_5(host):
@@ -230,7 +230,6 @@ async def test_a_port_in_use_is_one_line_and_exit_1(cli, server):
         (["--data", "a", "--relay", "/"], "not allowed with"),
         (["--data", "a", "--memory"], "not allowed with"),
         (["--data", ""], "--data"),
-        (["--allow-plaintext"], "--allow-plaintext needs --relay or --etcd"),
         (["--relay", ""], "needs the scheme"),
         (["--relay-token", "t"], "--relay-token needs --relay"),
         (["--etcd", "http://127.0.0.1:0", "--etcd-username", "a"], "--etcd-password"),

@@ -65,7 +65,7 @@ async def test_named_tokens_work_beside_the_two_that_cover_every_key(host, serve
 
 
 async def test_a_server_with_no_named_token_left_is_closed_and_not_open(network, host):
-    async with open_server(host, bind="0.0.0.0", access=Access({})) as server:
+    async with open_server(host, bind="0.0.0.0", access=Access({}), allow_plaintext=True) as server:
         assert (await ask(server.url, "GET", "/v1/keys/a")).status == 401
 
 

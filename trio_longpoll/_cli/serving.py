@@ -63,7 +63,6 @@ NEEDS = {
     "upstream_tls_ca": ["relay", "etcd"],
     "upstream_tls_cert": ["relay", "etcd"],
     "upstream_tls_key": ["relay", "etcd"],
-    "allow_plaintext": ["relay", "etcd"],
 }
 
 
@@ -98,6 +97,7 @@ async def serve(options: Namespace) -> None:
             log_writes=options.log_writes,
             ssl_context=ssl_context,
             allow_anonymous=options.allow_anonymous,
+            allow_plaintext=options.allow_plaintext,
             allow_origins=options.allow_origin,
             limits=limits,
             heartbeat=options.heartbeat,
@@ -233,7 +233,6 @@ def _add_flags(parser: ArgumentParser) -> None:
         help="the time between signs of life on a stream (default: 10)",
     )
 
-    shared: dict[str, Any] = {"default": SUPPRESS}
     state = parser.add_argument_group(
         "where the state lives (default: in PORT.sqlite, in the user's state directory)"
     )
@@ -253,23 +252,24 @@ def _add_flags(parser: ArgumentParser) -> None:
     add("--upstream-tls-ca", metavar="FILE", help="the authority of etcd or of the other server")
     add("--upstream-tls-cert", metavar="FILE", help="a client certificate to show them")
     add("--upstream-tls-key", metavar="FILE", help="its key")
-    add(
-        "--allow-plaintext",
-        action="store_true",
-        help="send the relay's token or etcd's password to another machine without TLS",
-        **shared,
-    )
 
+    shared: dict[str, Any] = {"default": SUPPRESS}
     access = parser.add_argument_group("access")
     add = access.add_argument
     add("--token", help="allows reading and writing (default: $TRIO_LONGPOLL_TOKEN)", **shared)
     add("--read-token", metavar="TOKEN", help="allows reading (default: $TRIO_LONGPOLL_READ_TOKEN)")
-    add("--access", metavar="FILE", help="named tokens and their prefixes; changes hold at once")
+    add("--access", metavar="FILE", help="named tokens and their prefixes; the file is followed")
     add("--log-writes", action="store_true", help="log each write's token name and keys")
     add(
         "--allow-anonymous",
         action="store_true",
         help="with no token, serve other machines, or lend the relay's or etcd's credentials",
+    )
+    add(
+        "--allow-plaintext",
+        action="store_true",
+        help="let tokens and passwords cross the network without TLS, from callers and upstream",
+        **shared,
     )
     add_list(access, "--allow-origin", "ORIGIN", "let web pages from this origin call")
     add("--tls-cert", metavar="FILE", help="serve HTTPS with this certificate chain", **shared)

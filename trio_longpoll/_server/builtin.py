@@ -12,6 +12,7 @@ from .._core.listening.hub import Hub
 from .._core.source import Source
 from .._core.tasks.guard import refuse_asyncio
 from .._core.tasks.nursery import open_hidden_nursery
+from .._http.credentials import refuse_plaintext
 from .._http.hosts import is_loopback
 from .._http.server import HTTPServer, ServerSettings, open_http_server
 from .._wire.limits import Limits
@@ -57,6 +58,7 @@ async def open_server(
     log_writes: bool = False,
     ssl_context: ssl.SSLContext | None = None,
     allow_anonymous: bool = False,
+    allow_plaintext: bool = False,
     allow_origins: Iterable[str] = (),
     limits: Limits | None = None,
     heartbeat: float = 10.0,
@@ -67,7 +69,7 @@ async def open_server(
     Leaving the block tells waiting callers so, and gives requests under way a second to finish.
 
     Args:
-        bind: The address to listen on. Any but loopback needs a token or ``allow_anonymous``.
+        bind: The address to listen on. Any but loopback needs a token and an ``ssl_context``.
         port: 0 picks a free one; see :attr:`Server.url`.
         token: Allows reading and writing.
         read_token: Allows reading. With no ``token`` beside it, no caller can write.
@@ -77,6 +79,8 @@ async def open_server(
         ssl_context: Serve HTTPS. The context also decides about client certificates.
         allow_anonymous: With no token, serve any address and any host name all the same, and
             serve a source that has credentials of its own, which every caller can then use.
+        allow_plaintext: Take tokens from other machines without TLS, as on a network that you
+            trust, or behind a proxy that ends TLS.
         allow_origins: The web origins whose pages may call (CORS), or ``"*"`` among them for all.
         heartbeat: Seconds between signs of life on a stream. Both ends give up after three.
 
@@ -93,6 +97,9 @@ async def open_server(
             f"binding {bind!r} with no token would let anyone on the network read and write; "
             "pass a token, or allow_anonymous=True"
         )
+    if not authorizer.tokenless and isinstance(bind, str):
+        tls = ssl_context is not None
+        refuse_plaintext("callers' tokens", bind, tls=tls, allow_plaintext=allow_plaintext)
     if getattr(ssl_context, "verify_mode", None) != ssl.CERT_REQUIRED:
         authorizer.check_lending(api.backend)
     settings = ServerSettings(

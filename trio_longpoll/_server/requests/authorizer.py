@@ -67,13 +67,13 @@ class Authorizer:
                 "use Access({...}), or open_access for a file"
             )
         self._origins = Origins(allow_origins)
-        self._tokenless = token is None and read_token is None and access is None
+        self.tokenless = token is None and read_token is None and access is None
         #: Whether only this machine may call: there is no token, and no one has said that is meant.
-        self.loopback_only = self._tokenless and not allow_anonymous
+        self.loopback_only = self.tokenless and not allow_anonymous
         self.named = TokenTable({}) if access is None else table_of(access)
         self.check_grants(self.named.grants)
         self._log_writes = log_writes
-        self._writer = Caller(Grant(None if self._tokenless else "token", ALL, ALL), log_writes)
+        self._writer = Caller(Grant(None if self.tokenless else "token", ALL, ALL), log_writes)
         self._reader = Caller(Grant("read_token", ALL))
 
     def check_grants(self, grants: Grants) -> None:
@@ -105,7 +105,7 @@ class Authorizer:
             )
         if right is Right.NONE:
             return
-        if not self._tokenless:
+        if not self.tokenless:
             call.caller = self._identify(call, right, backend)
             return
 
@@ -115,13 +115,13 @@ class Authorizer:
             raise Refusal(
                 403,
                 f"a server with no token does not answer to the name {host!r}; "
-                "give it a token, or set allow_anonymous",
+                "give it a token, or set allow_anonymous (--allow-anonymous)",
             )
         if self.loopback_only and any(map(call.header, PROXY_HEADERS)):
             raise Refusal(
                 403,
                 "a server with no token does not answer through a proxy, whose callers may be "
-                "anywhere; give it a token, or set allow_anonymous",
+                "anywhere; give it a token, or set allow_anonymous (--allow-anonymous)",
             )
         if origin is not None and (reason := self._origins.why_refused(origin, host)):
             raise Refusal(403, reason)

@@ -64,8 +64,9 @@ async def open_shell(folder, url):
         try:
             yield type_in
         finally:
+            # The newest job goes first, so that register can still reach the state server.
             with trio.move_on_after(30, shield=True):
-                await type_in("kill $(jobs -p); wait")
+                await type_in("for job in $(jobs -p | tac); do kill $job; wait $job; done")
             with suppress(ProcessLookupError):
                 os.killpg(shell.process.pid, signal.SIGKILL)
 

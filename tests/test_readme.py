@@ -24,5 +24,3 @@ async def test_the_commands_under_use_work_as_typed(tmp_path):
         await wait_for_port(int(ports["8000"]))
         assert await type_in(f"{call} > answer") == 0
         assert await trio.Path(tmp_path / "answer").read_text() == shown
-        # The newest job is stopped first, so that register can still reach the state server.
-        await type_in("for job in $(jobs -p | tac); do kill $job; wait $job; done")

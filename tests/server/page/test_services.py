@@ -34,7 +34,7 @@ def test_services_list_their_replicas(page):
         expect(search.locator(".id, .address, .place, .capacity")).to_have_text(
             ["a", "http://a", "eu", "of 8"]
         )
-        expect(search).to_contain_text("pass report=True")
+        expect(search).to_contain_text("no router reports")
         publish({}, remove=list(state))
         expect(page.locator("code:visible")).to_contain_text("trio-longpoll register")
 

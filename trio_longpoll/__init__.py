@@ -9,7 +9,7 @@ from ._core.errors import (
     LongPollError,
     SourceUnavailableError,
 )
-from ._core.host import Host, open_host
+from ._core.host import Host
 from ._core.leases.lease import Lease
 from ._core.listening.listener import Listener
 from ._core.source import Source, SourceStatistics
@@ -60,6 +60,7 @@ from ._server.asgi import asgi_app
 from ._server.builtin import Server, open_server
 from ._stores.errors import StoreError
 from ._stores.etcd.source import open_etcd
+from ._stores.memory import open_host
 from ._stores.sqlite.source import open_sqlite
 from ._wire.limits import Limits
 

@@ -23,7 +23,7 @@ from trio_longpoll import (
     open_view,
     run_callbacks,
 )
-from trio_longpoll._core.backend import Publish
+from trio_longpoll._core.publish import Publish
 from trio_longpoll._core.source import backend_of
 
 

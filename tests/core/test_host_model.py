@@ -16,7 +16,7 @@ from hypothesis.stateful import (
 
 from tests.support.batches import apply
 from trio_longpoll import ConflictError, Update, open_host
-from trio_longpoll._core.backend import Publish
+from trio_longpoll._core.publish import Publish
 from trio_longpoll._core.source import backend_of
 from trio_longpoll._core.state import changes
 

@@ -5,7 +5,7 @@ import trio
 
 from tests.support.batches import values
 from trio_longpoll import SourceUnavailableError
-from trio_longpoll._core.backend import Publish
+from trio_longpoll._core.publish import Publish
 from trio_longpoll._core.source import backend_of
 
 

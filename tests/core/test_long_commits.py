@@ -10,9 +10,9 @@ import trio.testing
 
 from tests.support.batches import apply, is_idle, values
 from trio_longpoll import Batch, ConflictError, Update, open_host
-from trio_longpoll._core.backend import Publish
 from trio_longpoll._core.listening.mirror import mirror_sliced
 from trio_longpoll._core.listening.topics import Name
+from trio_longpoll._core.publish import Publish
 from trio_longpoll._core.source import backend_of
 from trio_longpoll._core.state import changes, sorted_keys
 from trio_longpoll._core.tasks import slices

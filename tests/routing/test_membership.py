@@ -16,7 +16,7 @@ from trio_longpoll import (
     open_host,
     open_router,
 )
-from trio_longpoll._core.backend import Publish
+from trio_longpoll._core.publish import Publish
 from trio_longpoll._core.source import backend_of
 
 from .fleet import Fleet, Script, open_fleet, spread

@@ -7,7 +7,7 @@ import trio
 
 from tests.support.etcd import run_etcd
 from trio_longpoll import open_etcd, open_sqlite
-from trio_longpoll._core.backend import Publish
+from trio_longpoll._core.publish import Publish
 from trio_longpoll._core.source import backend_of
 from trio_longpoll._core.state import batch
 from trio_longpoll._core.tasks.slices import SLICE

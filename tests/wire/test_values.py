@@ -11,7 +11,7 @@ import pytest
 import trio.testing
 
 from trio_longpoll import LimitError, Limits
-from trio_longpoll._core.backend import Publish
+from trio_longpoll._core.publish import Publish
 from trio_longpoll._core.source import backend_of
 from trio_longpoll._core.state.batch import kept_json
 from trio_longpoll._wire.long_json import WINDOW

@@ -6,9 +6,10 @@ from urllib.parse import quote
 
 import trio
 
-from .._core.backend import Backend, Encode, Publish
+from .._core.backend import Backend, Encode
 from .._core.errors import AuthError, SourceUnavailableError
 from .._core.listening.topics import Name
+from .._core.publish import Publish
 from .._core.state.batch import Batch
 from .._core.tasks.slices import in_slices
 from .._http.failover import AccessLostError

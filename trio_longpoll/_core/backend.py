@@ -2,12 +2,11 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
-import attrs
 import trio
 
 from .errors import ConflictError, LeaseLostError, LongPollError
@@ -16,7 +15,8 @@ from .listening.hub import Hub
 from .listening.listener import Listener
 from .listening.subscription import Subscription
 from .listening.topics import Name
-from .state.batch import NO_KEYS, Batch, Update, encoded_update
+from .publish import Publish
+from .state.batch import NO_KEYS, Batch, Update
 from .tasks.guard import Guard
 from .tasks.nursery import open_hidden_nursery
 
@@ -27,47 +27,6 @@ REVOKE_SECONDS = 2.0
 
 #: Returns the JSON of a key's value, or raises if JSON cannot hold it.
 Encode = Callable[[str, Any], bytes]
-
-
-@attrs.define(weakref_slot=False)
-class Publish:
-    """A publish whose arguments have been checked."""
-
-    updates: Mapping[str, Any]
-    remove: Sequence[str]
-    lease_id: str | None
-    expect: Mapping[str, str | None]
-    #: The checked JSON of each value, if the values came as JSON. Use it in place of the values.
-    encoded: Mapping[str, bytes] | None = None
-
-    @classmethod
-    def of_json(
-        cls,
-        encoded: Mapping[str, bytes],
-        remove: Sequence[str],
-        lease_id: str | None,
-        expect: Mapping[str, str | None],
-    ) -> Self:
-        return cls(_Decoded(encoded), remove, lease_id, expect, encoded)
-
-
-@attrs.define(eq=False)
-class _Decoded(Mapping[str, Any]):
-    """The values of a publish that came as JSON, each decoded only if someone asks for it."""
-
-    encoded: Mapping[str, bytes]
-
-    def __len__(self) -> int:
-        return len(self.encoded)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.encoded)
-
-    def __contains__(self, key: object) -> bool:
-        return key in self.encoded
-
-    def __getitem__(self, key: str) -> Any:
-        return encoded_update(self.encoded[key], "").value
 
 
 class Backend(ABC):

@@ -1,7 +1,7 @@
 """The source whose state lives in this process."""
 
-from collections.abc import AsyncIterator, Collection, Iterable, Iterator, Mapping
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
 from heapq import merge
 from itertools import chain
 from typing import Any, final
@@ -9,10 +9,11 @@ from typing import Any, final
 import trio
 
 from .arguments import check_changes
-from .backend import Backend, Encode, Publish, check_expectations
+from .backend import Backend, Encode, check_expectations
 from .errors import LeaseLostError
 from .leases.table import LeaseTable
 from .listening.footprint import Footprint
+from .publish import Publish
 from .source import NO_UPDATES, Source
 from .state.batch import NO_KEYS, Update, encoded_update, keep_json
 from .state.snapshots import format_id, new_epoch
@@ -215,16 +216,3 @@ class Host(Source):
         """
         self._hub.guard.check()
         return self._backend.publish_nowait(updates, check_changes(updates, remove))
-
-
-@asynccontextmanager
-async def open_host() -> AsyncIterator[Host]:
-    """Open an empty :class:`Host` for the length of an ``async with`` block.
-
-    Leaving the block closes its listeners.
-    """
-    backend = HostBackend()  # Under asyncio, this raises a clearer error than a checkpoint would.
-    await trio.lowlevel.checkpoint()
-    async with backend.running() as nursery:
-        nursery.start_soon(backend.expire_leases)
-        yield Host(backend)

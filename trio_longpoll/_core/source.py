@@ -14,11 +14,12 @@ from .arguments import (
     check_seconds,
     check_snapshot_ids,
 )
-from .backend import Backend, Publish
+from .backend import Backend
 from .errors import LeaseLostError, lease_lost
 from .leases.lease import Lease
 from .listening.listener import Listener
 from .listening.topics import Name, names_of
+from .publish import Publish
 from .state.batch import Batch
 
 NO_UPDATES: Mapping[str, Any] = MappingProxyType({})

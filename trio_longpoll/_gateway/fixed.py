@@ -14,11 +14,11 @@ import attrs
 import trio
 
 from .._core.arguments import check_seconds
-from .._core.host import open_host
 from .._core.source import Source
 from .._core.tasks.nursery import open_hidden_nursery
 from .._http.endpoint import Endpoint
 from .._routing.replica import Replica, check_count, prefix_of, to_record
+from .._stores.memory import open_host
 from .upstream import SERVER_NAME
 
 logger = logging.getLogger("trio_longpoll.gateway")

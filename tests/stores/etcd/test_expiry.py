@@ -5,7 +5,7 @@ import trio
 
 from tests.support.etcd import encoded, run_etcd
 from trio_longpoll import LeaseLostError, open_etcd
-from trio_longpoll._core.backend import Publish
+from trio_longpoll._core.publish import Publish
 from trio_longpoll._core.source import backend_of
 from trio_longpoll._stores.etcd.expiry import TOMBSTONE_SECONDS, tombstone_id
 

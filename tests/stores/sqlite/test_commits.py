@@ -18,7 +18,7 @@ from trio_longpoll import (
     SourceUnavailableError,
     open_sqlite,
 )
-from trio_longpoll._core.backend import Publish
+from trio_longpoll._core.publish import Publish
 from trio_longpoll._core.source import backend_of
 
 

@@ -6,7 +6,7 @@ from trio.testing import wait_all_tasks_blocked
 from tests.stores.sqlite.test_commits import Disk
 from tests.stores.states import let_pass, state_of
 from trio_longpoll import open_sqlite
-from trio_longpoll._core.backend import Publish
+from trio_longpoll._core.publish import Publish
 from trio_longpoll._core.source import backend_of
 
 

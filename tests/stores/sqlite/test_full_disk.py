@@ -9,7 +9,7 @@ import trio
 from tests.stores.states import let_pass, state_of
 from tests.support.programs import require
 from trio_longpoll import LeaseLostError, SourceUnavailableError, StoreError, open_sqlite
-from trio_longpoll._core.backend import Publish
+from trio_longpoll._core.publish import Publish
 from trio_longpoll._core.source import backend_of
 
 

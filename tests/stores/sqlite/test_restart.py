@@ -8,7 +8,7 @@ import pytest
 from tests.stores.states import first_batch, let_pass, state_of
 from tests.support.batches import values
 from trio_longpoll import ConflictError, StoreError, open_sqlite
-from trio_longpoll._core.backend import Publish
+from trio_longpoll._core.publish import Publish
 from trio_longpoll._core.source import backend_of
 from trio_longpoll._core.state.changes import KEPT_EPOCHS, KEPT_REMOVALS
 

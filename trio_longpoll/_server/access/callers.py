@@ -6,8 +6,9 @@ from itertools import chain, filterfalse
 
 import trio
 
-from ..._core.backend import Backend, Publish
+from ..._core.backend import Backend
 from ..._core.errors import lease_lost
+from ..._core.publish import Publish
 from ..._core.tasks.slices import in_slices
 from ..._http.refusal import Refusal
 from ..._wire.messages import FORBIDDEN

@@ -11,8 +11,9 @@ lease, and is in no narrow grant. Nothing here is secret, so knowing a lease's i
 
 from contextlib import suppress
 
-from ..._core.backend import Backend, Publish
+from ..._core.backend import Backend
 from ..._core.errors import ConflictError, LeaseLostError
+from ..._core.publish import Publish
 
 HOLDERS = "_leases/"
 

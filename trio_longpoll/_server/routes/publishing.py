@@ -6,9 +6,10 @@ from itertools import chain
 
 from msgspec import Raw, Struct
 
-from ..._core.backend import Backend, Publish
+from ..._core.backend import Backend
 from ..._core.errors import ConflictError
 from ..._core.listening.topics import Name
+from ..._core.publish import Publish
 from ..._core.state.batch import Update
 from ..._core.state.size import growth_of
 from ..._core.tasks.slices import in_slices

@@ -9,9 +9,10 @@ from typing import final
 import trio
 
 from ..._core.arguments import check_seconds
-from ..._core.backend import Backend, Publish
+from ..._core.backend import Backend
 from ..._core.errors import ConflictError, SourceUnavailableError, lease_lost
 from ..._core.listening.topics import Name
+from ..._core.publish import Publish
 from ..._core.source import Source
 from ..._core.state.batch import Batch
 from ..._core.state.snapshots import format_id, parse_id

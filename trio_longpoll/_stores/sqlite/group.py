@@ -8,10 +8,11 @@ that cannot be written is simply dropped.
 from collections.abc import Collection, Container, Mapping
 from itertools import chain
 
-from ..._core.backend import Publish, check_expectations
+from ..._core.backend import check_expectations
 from ..._core.errors import lease_lost
 from ..._core.leases.table import LeaseTable
 from ..._core.listening.hub import Hub
+from ..._core.publish import Publish
 from ..._core.state.batch import NO_KEYS, Update, encoded_update
 from ..._core.state.snapshots import format_id
 from ..._core.state.sorted_keys import sort_steps

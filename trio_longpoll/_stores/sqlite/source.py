@@ -11,7 +11,7 @@ from typing import TypeVar, final
 import attrs
 import trio
 
-from ..._core.backend import Backend, Publish
+from ..._core.backend import Backend
 from ..._core.errors import (
     ConflictError,
     LeaseLostError,
@@ -21,6 +21,7 @@ from ..._core.errors import (
 )
 from ..._core.leases.table import LeaseTable
 from ..._core.listening.mirror import mirror_sliced
+from ..._core.publish import Publish
 from ..._core.source import Source
 from ..._core.tasks.backoff import Backoff
 from ..._core.tasks.slices import SLICE, Steps, in_slices, run_sliced

@@ -8,7 +8,7 @@ import hypothesis
 import pytest
 import trio
 
-pytest.register_assert_rewrite("tests.conformance.suite", "tests.support")
+pytest.register_assert_rewrite("tests.conformance", "tests.stores.histories", "tests.support")
 
 from tests.support.network import MemoryNetwork  # noqa: E402
 

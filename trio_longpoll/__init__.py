@@ -4,11 +4,13 @@ from ._client.client import Client, open_client
 from ._core.errors import (
     AuthError,
     ConflictError,
+    HistoryError,
     LeaseLostError,
     LimitError,
     LongPollError,
     SourceUnavailableError,
 )
+from ._core.history import Entry, History
 from ._core.host import Host
 from ._core.leases.lease import Lease
 from ._core.listening.listener import Listener
@@ -77,9 +79,12 @@ __all__ = [
     "Connection",
     "ConsistentHash",
     "Ejection",
+    "Entry",
     "Gateway",
     "Hedge",
     "Histogram",
+    "History",
+    "HistoryError",
     "Host",
     "Leadership",
     "Lease",

@@ -25,6 +25,7 @@ from ._bridge.mailboxes import Mailbox
 from ._bridge.options import (
     CallOptions,
     ClientOptions,
+    HistoryOptions,
     PublishOptions,
     RegisterOptions,
     ReserveOptions,
@@ -34,6 +35,7 @@ from ._bridge.options import (
 )
 from ._bridge.portal import Portal
 from ._client import client
+from ._core.history import History
 from ._core.source import NO_UPDATES
 from ._core.state.batch import Batch
 from ._routing import opening
@@ -165,6 +167,22 @@ class Client(handles.ClientHandle):
     ) -> str:
         """Set and remove keys in one atomic step, as :meth:`trio_longpoll.Source.publish` does."""
         return await self._publish(timeout, updates, lease, options).wait_async()
+
+    async def history(
+        self, *keys: str, timeout: float | None = None, **options: Unpack[HistoryOptions]
+    ) -> History:
+        """Return the latest publishes that changed some keys or prefixes, newest first."""
+        return await self._job(timeout, self._inner.history, *keys, **options).wait_async()
+
+    async def rollback(self, id: str, *, message: str = "", timeout: float | None = None) -> str:
+        """Undo one publish, as :meth:`trio_longpoll.Source.rollback` does."""
+        return await self._job(timeout, self._inner.rollback, id, message=message).wait_async()
+
+    async def forget_history(
+        self, key: str, *, message: str = "", timeout: float | None = None
+    ) -> None:
+        """Erase every value of a key from the history, for good."""
+        await self._job(timeout, self._inner.forget_history, key, message=message).wait_async()
 
     def lease(
         self, ttl: float, *, timeout: float | None = None

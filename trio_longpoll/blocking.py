@@ -22,6 +22,7 @@ from ._bridge.handles import ChunkT, RequestT, ResponseT, opener
 from ._bridge.options import (
     CallOptions,
     ClientOptions,
+    HistoryOptions,
     PublishOptions,
     RegisterOptions,
     ReserveOptions,
@@ -31,6 +32,7 @@ from ._bridge.options import (
 )
 from ._bridge.portal import Portal
 from ._client import client
+from ._core.history import History
 from ._core.source import NO_UPDATES
 from ._core.state.batch import Batch
 from ._routing import opening
@@ -141,6 +143,20 @@ class Client(handles.ClientHandle):
     ) -> str:
         """Set and remove keys in one atomic step, as :meth:`trio_longpoll.Source.publish` does."""
         return self._publish(timeout, updates, lease, options).wait()
+
+    def history(
+        self, *keys: str, timeout: float | None = None, **options: Unpack[HistoryOptions]
+    ) -> History:
+        """Return the latest publishes that changed some keys or prefixes, newest first."""
+        return self._job(timeout, self._inner.history, *keys, **options).wait()
+
+    def rollback(self, id: str, *, message: str = "", timeout: float | None = None) -> str:
+        """Undo one publish, as :meth:`trio_longpoll.Source.rollback` does."""
+        return self._job(timeout, self._inner.rollback, id, message=message).wait()
+
+    def forget_history(self, key: str, *, message: str = "", timeout: float | None = None) -> None:
+        """Erase every value of a key from the history, for good."""
+        self._job(timeout, self._inner.forget_history, key, message=message).wait()
 
     def lease(self, ttl: float, *, timeout: float | None = None) -> AbstractContextManager[Lease]:
         """Hold a lease for the length of a block, renewing it meanwhile."""

@@ -1,12 +1,14 @@
 """State on disk."""
 
 import itertools
+from contextlib import contextmanager
 from functools import partial
 
 import trio
 
 import trio_longpoll
 
+from ..support.etcd import run_etcd
 from .lean import write_rate
 from .processes import open_scratch, open_worker
 from .run import RELEASE
@@ -15,31 +17,65 @@ from .servers import ETCD, SQLITE, open_subject
 from .timing import ClosedLoop, value_of
 
 EMBEDDED = "ours on SQLite, no HTTP"
+ON_ETCD = "ours on etcd, no HTTP"
+NO_HISTORY = ", no history"
 
 
-async def embedded_rate(path, writers, seconds):
+async def embedded_rate(open_source, writers, seconds):
     numbers = itertools.count()
 
     async def publish(key):
         await source.publish({key: value_of(next(numbers))})
 
-    async with trio_longpoll.open_sqlite(path) as source, trio.open_nursery() as nursery:
+    async with open_source() as source, trio.open_nursery() as nursery:
         loop = ClosedLoop(seconds)
         for writer in range(writers):
             nursery.start_soon(loop.caller, partial(publish, f"writers/{writer}"))
     return loop.summary()["rate"]
 
 
+@contextmanager
+def open_store(subject):
+    """Give a function that opens a new store of a subject's kind in this process."""
+    history = not subject.endswith(NO_HISTORY)
+    with open_scratch() as folder:
+        if subject.startswith(EMBEDDED):
+            yield partial(trio_longpoll.open_sqlite, folder / "state.db", history=history)
+        else:
+            with run_etcd(folder) as etcd:
+                yield partial(trio_longpoll.open_etcd, etcd.url, history=history)
+
+
+async def sizes_after(totals, writers):
+    """The bytes of a SQLite file and its log, after each total of publishes to the same keys."""
+    sizes, done = [], 0
+
+    async def write(key, numbers):
+        for number in numbers:
+            await source.publish({key: value_of(number)})
+
+    with open_scratch() as folder:
+        async with trio_longpoll.open_sqlite(folder / "state.db") as source:
+            for total in totals:
+                numbers, done = iter(range(done, total)), total
+                async with trio.open_nursery() as nursery:
+                    for writer in range(writers):
+                        nursery.start_soon(write, f"writers/{writer}", numbers)
+                sizes.append(sum(each.stat().st_size for each in folder.iterdir()))
+    return sizes
+
+
 def durable(run):
     """Publishes that are on disk when they return"""
     many, seconds = run.size((100, 1.2), (5, 0.03))
     measures = {1: "1 writer", many: f"{many} writers"}
-    for subject in run.turns([SQLITE, EMBEDDED, *run.present(release=RELEASE, etcd=ETCD)], 3):
+    stores = [EMBEDDED, *run.present(etcd=ON_ETCD)]
+    embedded = [each + ending for each in stores for ending in ("", NO_HISTORY)]
+    for subject in run.turns([SQLITE, *embedded, *run.present(release=RELEASE, etcd=ETCD)], 3):
         spans = {1: seconds / 2, many: seconds}
-        if subject == EMBEDDED:
-            with open_scratch() as folder:
-                path = folder / "state.db"
-                found = [(trio.run(embedded_rate, path, *each), None) for each in spans.items()]
+        if subject in embedded:
+            with open_store(subject) as store:
+                found = [(trio.run(embedded_rate, store, *each), None) for each in spans.items()]
         else:
             with open_subject(run, subject, durable=True) as server:
                 found = [write_rate(server.port, server.dialect, *each) for each in spans.items()]
@@ -51,6 +87,14 @@ def durable(run):
     run.target(measures[many], EMBEDDED, ETCD, at_least=2)
     run.target(measures[many], SQLITE, RELEASE)
     run.target(measures[1], SQLITE, ETCD)
+    for store, measure in itertools.product(stores, measures.values()):
+        run.target(measure, store, store + NO_HISTORY, at_least=0.8)
+
+    totals = run.size((100_000, 1_000_000), (20, 40))
+    fewer, more = (f"after {total:,} publishes" for total in totals)
+    for subject, size in zip((fewer, more), trio.run(sizes_after, totals, many), strict=True):
+        run.record("the SQLite file and its log", "MB", subject, size / 1e6)
+    run.target("the SQLite file and its log", more, fewer, at_most=1.1)
 
 
 async def fill(path, count):

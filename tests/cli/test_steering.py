@@ -5,10 +5,14 @@ import trio
 
 from tests.cli.running import finish, open_command, state_of
 from trio_longpoll import Access, SourceUnavailableError, open_client, open_server
+from trio_longpoll._cli.flags import parse_arguments
 from trio_longpoll._cli.steering import edit_settings
 
 KEY = "_services/llm"
 STEERED = {"split": {"v2": 1}, "drained": ["1"]}
+
+
+OPTIONS = parse_arguments(["configure", "llm"])
 
 
 @pytest.fixture
@@ -51,7 +55,7 @@ async def test_edits_made_at_once_are_all_kept(network, host):
             return {"drained": [*settings.get("drained", []), id]}
 
         async with open_client(server.url) as client:
-            await edit_settings(client, "llm", change)
+            await edit_settings(client, OPTIONS, change)
 
     ids = list("abcdefghijkl")
     async with open_server(host) as server, trio.open_nursery() as nursery:
@@ -66,7 +70,7 @@ async def test_an_edit_that_never_wins_the_race_gives_up(autojump_clock, host):
         return {"drained": ["1"]}
 
     with pytest.raises(SourceUnavailableError, match="nothing was changed"):
-        await edit_settings(host, "llm", change)
+        await edit_settings(host, OPTIONS, change)
     assert "drained" not in await settings_in(host)
 
 

@@ -13,6 +13,7 @@ import pytest
 import trio
 import trio.testing
 
+from tests.conformance.history import HistoryConformance
 from tests.support.batches import apply, is_idle, values
 from trio_longpoll import (
     ConflictError,
@@ -470,7 +471,7 @@ class SourceConformance:
         nursery.cancel_scope.cancel()
 
 
-class JSONConformance(SourceConformance):
+class JSONConformance(SourceConformance, HistoryConformance):
     """For every source but a bare host."""
 
     @pytest.mark.parametrize(

@@ -38,7 +38,7 @@ class TestFaces(JSONConformance):
     @pytest.fixture
     async def source(self, face):
         async with (
-            open_host() as host,
+            open_host(history=True) as host,
             open_server(host, port=0) as server,
             face.open_client(server.url) as client,
         ):

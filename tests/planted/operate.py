@@ -21,8 +21,8 @@ FAULTS = [
     Fault(
         "write a service's settings over another's edit",
         "_cli/edits.py",
-        "expect=ids | expect",
-        "expect=expect",
+        "change, ids | expect",
+        "change, expect",
         "tests/cli/test_steering.py",
     ),
     Fault(

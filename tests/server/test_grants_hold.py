@@ -8,6 +8,8 @@ server that refuses too much fails as well.
 import json
 import re
 from contextlib import AsyncExitStack, asynccontextmanager
+from itertools import count
+from unittest.mock import patch
 from urllib.parse import quote, urlencode
 
 import attrs
@@ -53,6 +55,8 @@ class Request:
     writes: list | None = None
     #: The lease or feed that it names.
     uses: str | None = None
+    #: What it needs depends on the history, so any refusal may be right.
+    may_refuse: bool = False
 
 
 def read_by(keys, prefixes):
@@ -119,6 +123,19 @@ def unleased(keys, prefixes):
     )
 
 
+def history(keys, prefixes):
+    query = urlencode({"key": keys, "prefix": prefixes}, doseq=True)
+    return Request(f"/v1/history?{query}", reads=read_by(keys, prefixes), may_refuse=not query)
+
+
+def forget(key):
+    return Request(f"/v1/history?key={quote(key)}", writes=[key])
+
+
+def rollback(id):
+    return Request("/v1/rollback", {"id": id or ""}, may_refuse=True)
+
+
 one_lease = leases.map(lambda lease: Request(f"/v1/leases/{lease}", writes=[], uses=lease))
 
 ROUTES = {
@@ -130,6 +147,9 @@ ROUTES = {
     "PUT /v1/keys/*": one_key("PUT"),
     "DELETE /v1/keys/*": one_key("DELETE"),
     "POST /v1/unleased": st.builds(unleased, few_keys, few_prefixes),
+    "GET /v1/history": st.builds(history, few_keys, few_prefixes),
+    "DELETE /v1/history": keys.map(forget),
+    "POST /v1/rollback": cursors.map(rollback),
     "POST /v1/leases": st.just(Request("/v1/leases", {"ttl": 500}, writes=[])),
     "PUT /v1/leases/*": one_lease,
     "DELETE /v1/leases/*": one_lease,
@@ -185,7 +205,9 @@ class World:
         return re.sub("|".join(self.words), lambda word: self.words[word[0]], text)
 
     def blank_out(self, data):
-        text = re.sub(r'retry: \d+|(?<="id":")[^"]+|(?<=_leases/)\w+', "", data.decode())
+        text = re.sub(
+            r'retry: \d+|(?<="id":")[^"]+|(?<="time":")[^"]+|(?<=_leases/)\w+', "", data.decode()
+        )
         for word, real in self.words.items():
             text = text.replace(real, word)
         return text
@@ -195,7 +217,9 @@ class World:
         if request.writes is not None:
             allowed &= bool(self.write) and all(covers(self.write, k) for k in request.writes)
         others = {OTHERS_FEED, *(() if "" in self.write else ("OTHERS_LEASE", "ROOTS_LEASE"))}
-        if not allowed:
+        if request.may_refuse:
+            assert answer.status in (200, 403, 404, 409)
+        elif not allowed:
             # A precondition on a key that may be read can fail before the write is looked at.
             assert answer.status == 403 or (
                 answer.status == 412 and covers(self.read, request.reads[0])
@@ -218,7 +242,7 @@ class World:
         )
         async with AsyncExitStack() as stack:
             enter = stack.enter_async_context
-            host = await enter(open_host())
+            host = await enter(open_host(history=True))
             self.words["EPOCH"] = self.change_all(host, 1).rpartition("-")[0]
             self.change_all(host, 2)
             options = {"port": 0, "token": "root", "access": access, "heartbeat": 1000}
@@ -239,7 +263,9 @@ class World:
                 answer = await self._ask(url, route.split()[0], request)
                 self.check_status(request, answer)
                 if route != "GET /metrics" or answer.status != 200:  # It measures this process.
-                    head = json.dumps({**answer.headers, "date": None}).encode()
+                    head = json.dumps(
+                        {**answer.headers, "date": None, "content-length": None}
+                    ).encode()
                     told.append((route, answer.status, self.blank_out(head + answer.body)))
                 await wait_all_tasks_blocked()
 
@@ -300,7 +326,13 @@ async def rest_of(link):
 @given(granted, granted, st.fixed_dictionaries(ROUTES))
 def test_nothing_outside_a_grant_is_read_written_or_revealed(through_relay, read, write, requests):
     async def run(altered):
-        with MemoryNetwork().installed(), trio.fail_after(400):
+        # Keys that name leases must sort alike in both worlds.
+        with (
+            MemoryNetwork().installed(),
+            trio.fail_after(400),
+            patch("trio_longpoll._core.leases.table.secrets") as secrets,
+        ):
+            secrets.token_hex.side_effect = (f"lease{number:019}" for number in count())
             return await World(tuple(read), tuple(write), altered).run(requests, through_relay)
 
     first, second = (trio.run(run, each, clock=MockClock(autojump_threshold=0)) for each in (0, 1))

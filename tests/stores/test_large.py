@@ -22,7 +22,7 @@ def open_store(request, tmp_path):
     if request.param == "sqlite":
         yield partial(open_sqlite, tmp_path / "state.sqlite")
     else:
-        flags = [f"--max-txn-ops={KEYS}", "--heartbeat-interval=20", "--election-timeout=100"]
+        flags = [f"--max-txn-ops={KEYS + 1}", "--heartbeat-interval=20", "--election-timeout=100"]
         with run_etcd(tmp_path, flags=flags) as etcd:
             yield partial(open_etcd, etcd.url, timeout=60)
 

@@ -27,6 +27,13 @@ class ClientOptions(TypedDict, total=False):
 class PublishOptions(TypedDict, total=False):
     remove: Iterable[str]
     expect: Mapping[str, str | None] | None
+    message: str
+
+
+class HistoryOptions(TypedDict, total=False):
+    prefixes: Iterable[str]
+    limit: int
+    before: str | None
 
 
 class ValueOptions(TypedDict, total=False):

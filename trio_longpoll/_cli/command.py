@@ -23,6 +23,12 @@ def add_force(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--force", action="store_true", help="write what is refused as doubtful")
 
 
+def add_writing(parser: argparse.ArgumentParser) -> None:
+    """The flags that ``commit`` reads."""
+    parser.add_argument("--message", default="", metavar="TEXT", help="why, for the history")
+    parser.add_argument("--dry-run", action="store_true", help="show the change, and make none")
+
+
 def add_connection(parser: argparse.ArgumentParser) -> None:
     """The flags that ``connect`` reads."""
     add = parser.add_argument_group("connection", argument_default=argparse.SUPPRESS).add_argument

@@ -5,11 +5,14 @@ operator during a roll-out, and its other fields by whoever tunes the service, o
 So every write of that key reads it first, and starts again if someone else wrote it meanwhile.
 """
 
+from argparse import Namespace
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import trio
 
+from .._core.arguments import check_message
+from .._core.backend import check_expectations
 from .._core.errors import AuthError, ConflictError, SourceUnavailableError
 from .._core.source import Source
 from .._core.tasks.backoff import Backoff
@@ -17,6 +20,8 @@ from .._routing.operating.service_settings import read_settings
 from .._routing.operating.status import RECORDS, SETTINGS, parse_key, read_record
 from .._routing.replica import Replica, prefix_of
 from .current import read, values_of
+from .differences import differences
+from .output import Style, json_line, show
 
 #: The fields of a service's settings that stay unless a write names them.
 STEERING = ("split", "drained")
@@ -79,15 +84,38 @@ def check_usable(updates: Mapping[str, Any]) -> None:
             raise RefusedError(f"routers could not use {key!r}: {'; '.join(problems)}")
 
 
+async def commit(
+    source: Source, options: Namespace, change: Change, expect: Mapping[str, str | None]
+) -> str | None:
+    """Publish a change, and return its snapshot id. In a dry run, show it and return None."""
+    message = check_message(options.message)
+    if not options.dry_run:
+        return await source.publish(
+            change.updates, remove=change.remove, expect=expect, message=message
+        )
+    found = await read(source, *{*change.updates, *change.remove, *expect})
+    check_expectations(expect, found.get)
+    keys = sorted({*change.updates, *(key for key in change.remove if key in found)})
+    old = {key: found[key].value for key in keys if key in found}
+    if options.json:
+        await show([json_line({"dry_run": True, "old": old, "new": dict(change.updates)})])
+    else:
+        await show(
+            [*differences(keys, old, change.updates), Style.DIM("dry run: nothing was changed")]
+        )
+    return None
+
+
 async def edit(
     source: Source,
+    options: Namespace,
     keys: Collection[str],
     plan: Callable[[dict[str, Any]], Change],
     *,
     force: bool,
     expect: Mapping[str, str | None] | None = None,
-) -> tuple[Change, str]:
-    """Publish a change of some keys, and return it with its snapshot id.
+) -> tuple[Change, str | None]:
+    """Commit a change of some keys, and return it with its snapshot id.
 
     Args:
         plan: Makes the change from the present values of the settings among ``keys``.
@@ -109,11 +137,9 @@ async def edit(
         change = plan(held)
         if not force:
             for key in settings:
-                await _check_split(source, key, held.get(key), change)
+                await check_split(source, key, held.get(key), change)
         try:
-            return change, await source.publish(
-                change.updates, remove=change.remove, expect=ids | expect
-            )
+            return change, await commit(source, options, change, ids | expect)
         except ConflictError as error:
             if not error.keys <= ids.keys():
                 raise
@@ -125,7 +151,7 @@ async def edit(
     )
 
 
-async def _check_split(source: Source, key: str, before: object, change: Change) -> None:
+async def check_split(source: Source, key: str, before: object, change: Change) -> None:
     """Refuse a new split that would stop a running service."""
     split = read_settings(change.updates.get(key)).split
     if split is None or split == read_settings(before).split:

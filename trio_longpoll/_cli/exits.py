@@ -2,7 +2,13 @@
 
 from enum import IntEnum
 
-from .._core.errors import AuthError, ConflictError, LimitError, SourceUnavailableError
+from .._core.errors import (
+    AuthError,
+    ConflictError,
+    HistoryError,
+    LimitError,
+    SourceUnavailableError,
+)
 
 
 class Exit(IntEnum):
@@ -25,7 +31,7 @@ class NotFoundError(Exception):
 
 def exit_code_of(error: Exception) -> Exit:
     match error:
-        case NotFoundError():
+        case NotFoundError() | HistoryError():
             return Exit.NOT_FOUND
         case ConflictError():
             return Exit.CONFLICT

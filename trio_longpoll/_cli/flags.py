@@ -5,7 +5,7 @@ import importlib.metadata
 from typing import Any, NoReturn
 
 from .._http.credentials import hide_password
-from . import gateway, loading, reading, registering, serving, status, steering, writing
+from . import gateway, history, loading, reading, registering, serving, status, steering, writing
 from .command import PROGRAM, add_connection, add_output
 
 #: In the order of ``--help``.
@@ -16,6 +16,7 @@ COMMANDS = [
     *reading.COMMANDS,
     *writing.COMMANDS,
     *loading.COMMANDS,
+    *history.COMMANDS,
     *status.COMMANDS,
     *steering.COMMANDS,
 ]

@@ -22,7 +22,7 @@ from .._routing.discovery.registration import MARK
 from .._routing.operating.status import RECORDS, REPORTS
 from .._server.access.holders import HOLDERS
 from .._wire.values import encode
-from .command import Command, add_force, add_list
+from .command import Command, add_force, add_list, add_writing
 from .connecting import connect
 from .current import read, read_unleased, values_of
 from .documents import STDIN, parse_state, read_bytes
@@ -37,6 +37,8 @@ async def load(options: Namespace) -> None:
     path, read_state = options.file, partial(_read_state, options)
     if options.watch and (path == STDIN or _is_special(path)):
         raise ValueError("--watch needs a regular file, which it can read again")
+    if options.watch and options.dry_run:
+        raise ValueError("--dry-run shows one version of the file; leave out --watch")
     file = FollowedFile(path, read_state) if options.watch else None
     try:
         state = read_state(read_bytes(path)) if file is None else await file.start()
@@ -140,7 +142,9 @@ class Loader:
 
         plan = partial(self._plan, Change(updates, remove))
         try:
-            change, snapshot_id = await edit(self._source, [*updates, *remove], plan, force=force)
+            change, snapshot_id = await edit(
+                self._source, self._options, [*updates, *remove], plan, force=force
+            )
         except SourceUnavailableError as error:
             if error.maybe_applied:
                 self._sent = before | dict.fromkeys([*updates, *remove])
@@ -250,6 +254,7 @@ def _add_flags(parser: ArgumentParser) -> None:
         help="leave out registered replicas, routers' reports and leaders' claims",
     )
     add_force(parser)
+    add_writing(parser)
 
 
 COMMANDS = [

@@ -53,8 +53,8 @@ def name(text: str) -> str:
     return text if text.isprintable() and _BARE_NAME.fullmatch(text) else json_line(text)
 
 
-def count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
+def count(number: int, noun: str, plural: str = "") -> str:
+    return f"{number} {noun if number == 1 else plural or noun + 's'}"
 
 
 def percent(share: float) -> str:

@@ -10,7 +10,7 @@ from .._core.source import Source
 from .._files import parse
 from .._routing.operating.service_settings import read_settings, settings_key
 from .._routing.replica import check_service, check_text, prefix_of
-from .command import Command, add_force, add_list
+from .command import Command, add_force, add_list, add_writing
 from .connecting import connect
 from .current import read
 from .edits import (
@@ -38,9 +38,7 @@ async def split(options: Namespace) -> None:
             check_shares(service, shares, replicas)
             versions = {each.version for each in replicas}
             unlisted = [each for each in shares if shares[each] and each not in versions]
-        edited = await edit_settings(
-            client, service, lambda settings: settings | {"split": shares}, options.force
-        )
+        edited = await edit_settings(client, options, lambda settings: settings | {"split": shares})
     for version in unlisted:
         warn(f"no replica of {service!r} has version {version!r}; others take its share")
     total = sum(shares.values())
@@ -84,7 +82,7 @@ async def drain(options: Namespace) -> None:
 
     async with connect(options) as client:
         listed = await _listed_ids(client, service)
-        edited = await edit_settings(client, service, change, options.force)
+        edited = await edit_settings(client, options, change)
     drained = edited[0].get("drained", [])
     for id in ids:
         if options.undo and id not in before:
@@ -117,7 +115,7 @@ async def configure(options: Namespace) -> None:
         return {field: settings[field] for field in settings if field not in cleared} | fields
 
     async with connect(options) as client:
-        edited = await edit_settings(client, service, change, options.force)
+        edited = await edit_settings(client, options, change)
     done = [f"{name(field)} = {json_line(value)}" for field, value in fields.items()]
     done += [f"{name(field)} cleared" for field in cleared]
     await _show_settings(options, ", ".join(done), *edited)
@@ -140,16 +138,13 @@ def _read_fields(words: list[str]) -> dict[str, Any]:
 
 
 async def edit_settings(
-    source: Source,
-    service: str,
-    change: Callable[[dict[str, Any]], dict[str, Any]],
-    force: bool = False,
-) -> tuple[dict[str, Any], str]:
+    source: Source, options: Namespace, change: Callable[[dict[str, Any]], dict[str, Any]]
+) -> tuple[dict[str, Any], str | None]:
     """Change a service's settings, and return them all with the snapshot id.
 
     A split or a list of drains that is left empty is taken out, and so is the key.
     """
-    key = settings_key(service)
+    key, force = settings_key(options.service), options.force
 
     def plan(held: Mapping[str, Any]) -> Change:
         before = held.get(key, {})
@@ -163,7 +158,7 @@ async def edit_settings(
                 del after[field]
         return Change({key: after}) if after else Change({}, [key])
 
-    written, snapshot_id = await edit(source, [key], plan, force=force)
+    written, snapshot_id = await edit(source, options, [key], plan, force=force)
     return written.updates.get(key, {}), snapshot_id
 
 
@@ -176,7 +171,11 @@ async def _listed_ids(source: Source, service: str) -> Collection[str] | None:
         return None
 
 
-async def _show_settings(options: Namespace, done: str, settings: object, snapshot_id: str) -> None:
+async def _show_settings(
+    options: Namespace, done: str, settings: object, snapshot_id: str | None
+) -> None:
+    if snapshot_id is None:  # A dry run has shown the change already.
+        return
     if options.json:
         await show([json_line({"snapshot_id": snapshot_id, "settings": settings})])
     else:
@@ -188,6 +187,7 @@ def _add_split_flags(parser: ArgumentParser) -> None:
     parser.add_argument("shares", nargs="*", metavar="VERSION=SHARE", help="as in v1=90 v2=10")
     parser.add_argument("--clear", action="store_true", help="take the split out")
     add_force(parser)
+    add_writing(parser)
 
 
 def _add_drain_flags(parser: ArgumentParser) -> None:
@@ -195,6 +195,7 @@ def _add_drain_flags(parser: ArgumentParser) -> None:
     parser.add_argument("ids", nargs="+", metavar="REPLICA")
     parser.add_argument("--undo", action="store_true", help="put them back")
     add_force(parser)
+    add_writing(parser)
 
 
 def _add_configure_flags(parser: ArgumentParser) -> None:
@@ -202,6 +203,7 @@ def _add_configure_flags(parser: ArgumentParser) -> None:
     parser.add_argument("fields", nargs="*", metavar="FIELD=JSON", help="as in attempt_timeout=30")
     add_list(parser, "--clear", "FIELD", "take this field out, so that routers use their own")
     add_force(parser)
+    add_writing(parser)
 
 
 COMMANDS = [

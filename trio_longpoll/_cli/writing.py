@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Collection
 
 from .._files import parse
-from .command import Command, add_force, add_names
+from .command import Command, add_force, add_names, add_writing
 from .connecting import connect
 from .current import read
 from .documents import STDIN, read_bytes
@@ -12,6 +12,7 @@ from .edits import (
     Change,
     RefusedError,
     check_usable,
+    commit,
     edit,
     is_settings,
     keep_steering,
@@ -33,6 +34,7 @@ async def put(options: Namespace) -> None:
     async with connect(options) as client:
         _, snapshot_id = await edit(
             client,
+            options,
             [key],
             lambda held: keep_steering(Change({key: value}), held),
             force=options.force,
@@ -52,7 +54,7 @@ async def delete(options: Namespace) -> None:
         )
     if options.expect is not None and (len(keys) != 1 or prefixes):
         raise ValueError("--expect is for one key, and no --prefix")
-    expect = None if options.expect is None else {keys[0]: options.expect}
+    expect = {} if options.expect is None else {keys[0]: options.expect}
     async with connect(options) as client:
         found = await read(client, *keys, prefixes=prefixes)
         for key in filter(is_settings, found):
@@ -62,14 +64,16 @@ async def delete(options: Namespace) -> None:
                     "take single fields out with `configure --clear`",
                 )
         # Named keys go even if they were not found: a relay's copy can be behind.
-        snapshot_id = await client.publish(remove=[*keys, *found], expect=expect)
+        snapshot_id = await commit(client, options, Change({}, [*keys, *found]), expect)
     await report(options, snapshot_id, [], found)
 
 
 async def report(
-    options: Namespace, snapshot_id: str, changed: Collection[str], removed: Collection[str]
+    options: Namespace, snapshot_id: str | None, changed: Collection[str], removed: Collection[str]
 ) -> None:
-    """Print what a publish did."""
+    """Print what a publish did. A dry run, which has no snapshot id, has shown that already."""
+    if snapshot_id is None:
+        return
     if options.json:
         done = {"snapshot_id": snapshot_id, "set": sorted(changed), "removed": sorted(removed)}
         await show([json_line(done)])
@@ -89,12 +93,14 @@ def _add_put_flags(parser: ArgumentParser) -> None:
     condition.add_argument("--expect", metavar="ID", help="only if the key has this snapshot id")
     condition.add_argument("--expect-absent", action="store_true", help="only if it is absent")
     add_force(parser)
+    add_writing(parser)
 
 
 def _add_delete_flags(parser: ArgumentParser) -> None:
     add_names(parser)
     parser.add_argument("--expect", metavar="ID", help="only if the key has this snapshot id")
     add_force(parser)
+    add_writing(parser)
 
 
 COMMANDS = [

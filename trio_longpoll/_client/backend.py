@@ -2,19 +2,28 @@
 
 from collections.abc import Mapping
 from typing import TypeVar
-from urllib.parse import quote
+from urllib.parse import quote, urlencode
 
 import trio
 
 from .._core.backend import Backend, Encode
 from .._core.errors import AuthError, SourceUnavailableError
+from .._core.history import Entry, History, Query
 from .._core.listening.topics import Name
-from .._core.publish import Publish
+from .._core.publish import JSONValues, Publish
 from .._core.state.batch import Batch
 from .._core.tasks.slices import in_slices
 from .._http.failover import AccessLostError
 from .._wire.batches import decode_batch
-from .._wire.messages import Granted, LeaseRequest, Names, Published, PublishRequest
+from .._wire.messages import (
+    EntryMessage,
+    Granted,
+    HistoryMessage,
+    LeaseRequest,
+    Names,
+    Published,
+    PublishRequest,
+)
 from .._wire.values import BadJSONError, encode, encode_sliced
 from .follower import Follower
 from .interest import Interest
@@ -60,7 +69,7 @@ class ClientBackend(Backend):
             repeatable=True,
         )
         try:
-            return (await decode_batch(reply, keep_bytes=self.interest.holds_everything)).batch
+            return (await decode_batch(reply, keep_bytes=True)).batch
         except BadJSONError as error:
             raise SourceUnavailableError(f"the server did not send a batch: {error}") from None
 
@@ -69,9 +78,29 @@ class ClientBackend(Backend):
         if encoded is None:
             encoded = await encode_sliced(publish.updates)
         body = await _encode_publish(publish, encoded)
-        reply = await self._request("POST", "/v1/publish", body, Published)
+        path = _with_query("/v1/publish", author=publish.author)
+        reply = await self._request("POST", path, body, Published)
         self.interest.note_write(reply.snapshot_id, [*encoded, *publish.remove])
         return reply.snapshot_id
+
+    async def history(self, query: Query) -> History:
+        path = _with_query(
+            "/v1/history",
+            key=query.keys,
+            prefix=query.prefixes,
+            limit=query.limit,
+            before=query.before,
+            id=query.id,
+        )
+        reply = await self._servers.request(
+            lambda server, turn: server.call(turn, "GET", path, b"", HistoryMessage),
+            repeatable=True,
+        )
+        return History(list(map(_entry_of, reply.entries)), reply.more, reply.cut)
+
+    async def forget(self, key: str, author: str | None, message: str) -> None:
+        path = _with_query("/v1/history", key=key, author=author, message=message or None)
+        await self._request("DELETE", path, b"", dict, repeatable=True)
 
     async def grant(self, ttl: float) -> tuple[str, float]:
         # Repeating a grant is harmless: a lease that no one heard of has no keys, and expires.
@@ -137,10 +166,27 @@ async def _encode_publish(publish: Publish, encoded: Mapping[str, bytes]) -> byt
             pieces += (b",", encode(key), b":", json)
         members += (b",", b"".join(pieces[1:]))
     remove, expect = list(publish.remove) or None, dict(publish.expect) or None
-    others = encode(PublishRequest(remove=remove, lease=publish.lease_id, expect=expect))
+    others = encode(
+        PublishRequest(
+            remove=remove, lease=publish.lease_id, expect=expect, message=publish.message
+        )
+    )
     if not members:
         return others
     return b"".join([b'{"set":{', *members[1:], b"}" if others == b"{}" else b"},", others[1:]])
+
+
+def _with_query(path: str, **fields: object) -> str:
+    given = {name: value for name, value in fields.items() if value is not None}
+    return f"{path}?{urlencode(given, doseq=True)}" if given else path
+
+
+def _entry_of(sent: EntryMessage) -> Entry:
+    old, new = (
+        JSONValues({key: bytes(json) for key, json in values.items()})
+        for values in (sent.old, sent.new)
+    )
+    return Entry(sent.id, sent.time, sent.author, sent.message, old, new, sent.erased, sent.partial)
 
 
 def _path_of(lease_id: str) -> str:

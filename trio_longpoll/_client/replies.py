@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from .._core.errors import (
     AuthError,
     ConflictError,
+    HistoryError,
     LeaseLostError,
     LimitError,
     SourceUnavailableError,
@@ -71,6 +72,8 @@ async def read_error(endpoint: Endpoint, response: Connection) -> Exception:
         return LimitError(message if ours else f"{message}; a proxy limits the size of requests")
     if problem.code == "conflict":
         return ConflictError(problem.keys)
+    if problem.code == "history":
+        return HistoryError(problem.detail)
     if problem.code == "lease_lost":
         return LeaseLostError(problem.detail)
     if problem.code == "limit" and status == 503:

@@ -4,6 +4,9 @@ import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+#: The most characters in the message of a publish.
+LONGEST_MESSAGE = 1000
+
 
 def check_key(key: object) -> str:
     if not isinstance(key, str):
@@ -66,6 +69,20 @@ def check_seconds(seconds: object, argument: str) -> float:
     if not 0 < seconds <= sys.float_info.max:  # An int can be finite and still too large.
         raise ValueError(f"{argument} must be a positive, finite number of seconds, not {seconds}")
     return seconds
+
+
+def check_message(message: object) -> str:
+    if not isinstance(message, str):
+        raise TypeError(f"message must be a string, not {message!r}")
+    if len(message) > LONGEST_MESSAGE:
+        raise ValueError(f"the message has {len(message)} characters; keep to {LONGEST_MESSAGE}")
+    return _check_unicode(message)
+
+
+def check_id(id: object, argument: str) -> str:
+    if not isinstance(id, str):
+        raise TypeError(f"{argument} must be the id of an entry (a string), not {id!r}")
+    return _check_unicode(id)
 
 
 def _check_unicode(key: str) -> str:

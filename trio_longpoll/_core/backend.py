@@ -10,6 +10,7 @@ from typing import Any
 import trio
 
 from .errors import ConflictError, LeaseLostError, LongPollError
+from .history import History, Journal, Query, forgotten, no_history
 from .leases.lease import Holding, Lease
 from .listening.hub import Hub
 from .listening.listener import Listener
@@ -46,6 +47,8 @@ class Backend(ABC):
     def __init__(self, name: str) -> None:
         self.hub = Hub(Guard(name))
         self.held_leases: dict[str, Holding] = {}
+        #: The history, if it is kept in this process.
+        self.journal: Journal | None = None
 
     # What a subclass implements
 
@@ -80,6 +83,19 @@ class Backend(ABC):
     def is_leased(self, key: str) -> bool:
         """Whether a key of the hub belongs to a lease. Only ``get_unleased`` needs this."""
         raise NotImplementedError
+
+    async def history(self, query: Query) -> History:
+        await trio.lowlevel.checkpoint()
+        if self.journal is None:
+            raise no_history()
+        return await self.journal.read(query)
+
+    async def forget(self, key: str, author: str | None, message: str) -> None:
+        """Erase a key's values from the history."""
+        await trio.lowlevel.checkpoint()
+        if self.journal is None:
+            raise no_history()
+        self.journal.forget(key, forgotten(author, message))
 
     def serve(self, encode: Encode) -> None:  # noqa: B027
         """Get ready to be served: from now on hold every key, and each value's JSON."""

@@ -3,29 +3,36 @@
 from collections.abc import Iterable
 from typing import Self
 
+_NOT_EXPECTED = "did not have the expected snapshot id; get the current state and try again"
+
 
 class LongPollError(Exception):
     """The base of this library's own errors."""
 
 
 class ConflictError(LongPollError):
-    """A publish's ``expect`` did not hold, so nothing was applied.
+    """A publish's ``expect`` did not hold, or a rollback's keys have changed. Nothing was applied.
 
     Attributes:
-        keys: The keys whose snapshot ids were not the expected ones.
+        keys: The keys that were not as expected.
     """
 
-    def __init__(self, keys: Iterable[str]) -> None:
+    def __init__(self, keys: Iterable[str], problem: str = _NOT_EXPECTED) -> None:
         self.keys = frozenset(keys)
+        self._problem = problem
         named = ", ".join(map(repr, sorted(self.keys)[:5]))
         more = f" and {len(self.keys) - 5} more" if len(self.keys) > 5 else ""
-        super().__init__(
-            f"nothing was published: {named}{more} did not have the expected snapshot id; "
-            "get the current state and try again"
-        )
+        super().__init__(f"nothing was published: {named}{more} {problem}")
 
-    def __reduce__(self) -> tuple[type[Self], tuple[frozenset[str]]]:
-        return type(self), (self.keys,)
+    def __reduce__(self) -> tuple[type[Self], tuple[frozenset[str], str]]:
+        return type(self), (self.keys, self._problem)
+
+
+class HistoryError(LongPollError):
+    """The history lacks what was asked for, so nothing was applied.
+
+    The id is unknown or too old, the entry's values are gone, or the source keeps no history.
+    """
 
 
 class LeaseLostError(LongPollError):

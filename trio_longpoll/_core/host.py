@@ -1,6 +1,6 @@
 """The source whose state lives in this process."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from heapq import merge
 from itertools import chain
@@ -11,11 +11,12 @@ import trio
 from .arguments import check_changes
 from .backend import Backend, Encode, check_expectations
 from .errors import LeaseLostError
+from .history import Journal, record_of
 from .leases.table import LeaseTable
 from .listening.footprint import Footprint
 from .publish import Publish
 from .source import NO_UPDATES, Source
-from .state.batch import NO_KEYS, Update, encoded_update, keep_json
+from .state.batch import NO_KEYS, Update, encoded_update, keep_json, kept_json
 from .state.snapshots import format_id, new_epoch
 from .tasks.slices import in_slices, is_long, slices_of
 
@@ -42,11 +43,13 @@ class HostBackend(Backend):
 
     # Publishing
 
-    def publish_nowait(self, updates: Mapping[str, Any], remove: Collection[str]) -> str:
+    def publish_nowait(self, updates: Mapping[str, Any], remove: Sequence[str]) -> str:
         hub = self.hub
         encoded = None if self._encode is None else _encode_all(updates.items(), self._encode)
         if hub.committing is not None and hub.committing.has_any(chain(updates, remove)):
             hub.finish_commit()
+        if self.journal is not None:
+            self._record(self.journal, Publish(updates, remove, None, {}), encoded)
         return self._apply(updates, encoded, remove, None)
 
     @trio.lowlevel.enable_ki_protection
@@ -68,6 +71,8 @@ class HostBackend(Backend):
             self._leases.find(lease_id)
         if publish.expect:
             check_expectations(publish.expect, self.hub.changes.updates.get)
+        if self.journal is not None:
+            self._record(self.journal, publish, encoded)
         if is_long(len(updates) + len(remove)):
             return await self._apply_long(updates, encoded, set(remove), lease_id)
         return self._apply(updates, encoded, remove, lease_id)
@@ -78,6 +83,20 @@ class HostBackend(Backend):
             for key, update in self.hub.changes.updates.items():
                 keep_json(update, encode(key, update.value))
         self._encode = encode
+
+    def _record(
+        self, journal: Journal, publish: Publish, encoded: Mapping[str, bytes] | None
+    ) -> None:
+        """Add the entry of a publish that takes the next snapshot id, and can no longer fail."""
+        assert encoded is not None  # A host with a history has the JSON of every value.
+        changes = self.hub.changes
+        snapshot_id = format_id(changes.epoch, changes.position + 1)
+        if record := record_of(publish, encoded, snapshot_id, self._lasting):
+            journal.extend([record])
+
+    def _lasting(self, key: str) -> bytes | None:
+        update = self.hub.changes.get(key)
+        return None if update is None or self.is_leased(key) else kept_json(update)
 
     def _must_wait(self, *keys: Collection[str]) -> bool:
         """Whether work on these keys has to wait for the long commit in progress."""
@@ -200,8 +219,8 @@ def _make_updates(
 class Host(Source):
     """A :class:`Source` in this process's memory, made by :func:`open_host`.
 
-    Values are any objects, shared and not copied. Once a host has been served, it refuses values
-    that JSON cannot hold, so that the mistake shows where it is made.
+    Values are any objects, shared and not copied. A host that has been served, or that keeps a
+    history, refuses values that JSON cannot hold, so that the mistake shows where it is made.
     """
 
     _backend: HostBackend

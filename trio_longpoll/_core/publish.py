@@ -18,6 +18,9 @@ class Publish:
     expect: Mapping[str, str | None]
     #: The checked JSON of each value, if the values came as JSON. Use it in place of the values.
     encoded: Mapping[str, bytes] | None = None
+    #: Why it is made, and the name of the token that makes it, for its entry in the history.
+    message: str = ""
+    author: str | None = None
 
     @classmethod
     def of_json(
@@ -26,15 +29,19 @@ class Publish:
         remove: Sequence[str],
         lease_id: str | None,
         expect: Mapping[str, str | None],
+        message: str = "",
     ) -> Self:
-        return cls(JSONValues(encoded), remove, lease_id, expect, encoded)
+        return cls(JSONValues(encoded), remove, lease_id, expect, encoded, message)
 
 
-@attrs.define(eq=False)
+@attrs.define(eq=False, repr=False)
 class JSONValues(Mapping[str, Any]):
-    """The values of a publish that came as JSON, each decoded only if someone asks for it."""
+    """Values that are held as JSON, each decoded only if someone asks for it."""
 
     encoded: Mapping[str, bytes]
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
 
     def __len__(self) -> int:
         return len(self.encoded)

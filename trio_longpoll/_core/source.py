@@ -9,17 +9,22 @@ import attrs
 
 from .arguments import (
     check_changes,
+    check_id,
+    check_key,
     check_keys,
+    check_message,
     check_prefixes,
     check_seconds,
     check_snapshot_ids,
 )
 from .backend import Backend
 from .errors import LeaseLostError, lease_lost
+from .history import History, Query
 from .leases.lease import Lease
 from .listening.listener import Listener
 from .listening.topics import Name, names_of
 from .publish import Publish
+from .rollback import find_entry, plan_rollback
 from .state.batch import Batch
 
 NO_UPDATES: Mapping[str, Any] = MappingProxyType({})
@@ -125,6 +130,7 @@ class Source:
         remove: Iterable[str] = (),
         lease: Lease | None = None,
         expect: Mapping[str, str | None] | None = None,
+        message: str = "",
     ) -> str:
         """Set and remove keys in one atomic step, and return its snapshot id.
 
@@ -135,6 +141,7 @@ class Source:
             updates: The new values: any objects on a host that is not served, else JSON.
             lease: The keys set belong to this lease, until they are written again.
             expect: Apply only if each of these keys has this snapshot id (``None``: is absent).
+            message: Why it is made, for the :meth:`history`. Up to 1,000 characters.
 
         Raises:
             ConflictError: ``expect`` did not hold.
@@ -147,14 +154,16 @@ class Source:
         self._hub.guard.check()
         removed = check_changes(updates, remove)
         expected = {} if expect is None else check_snapshot_ids(expect, "expect")
+        publish = Publish(dict(updates), removed, None, expected, None, check_message(message))
         if lease is None:
-            return await self._backend.publish(Publish(dict(updates), removed, None, expected))
+            return await self._backend.publish(publish)
         if not isinstance(lease, Lease):
             raise TypeError(f"lease must come from `async with source.lease(ttl)`, not {lease!r}")
         if lease.lost:
             raise lease_lost(lease.id)
+        publish.lease_id = lease.id
         try:
-            return await self._backend.publish(Publish(dict(updates), removed, lease.id, expected))
+            return await self._backend.publish(publish)
         except LeaseLostError:
             # Another source's lease is good here only if both are of one state. If they are
             # not, this refusal says nothing about the lease.
@@ -165,6 +174,57 @@ class Source:
                 ) from None
             self._backend.lease_ended(lease.id)
             raise
+
+    async def history(
+        self,
+        *keys: str,
+        prefixes: Iterable[str] = (),
+        limit: int = 100,
+        before: str | None = None,
+    ) -> History:
+        """Return the latest publishes that changed some keys or prefixes, newest first.
+
+        With no key and no prefix, that is every key that the caller may read. Keys under leases
+        have no history.
+
+        Args:
+            limit: The most entries to return. There are fewer if they are large: see ``more``.
+            before: The id of an entry. Only older ones are returned.
+
+        Raises:
+            HistoryError: The source keeps no history, or none of its entries is ``before``.
+        """
+        self._hub.guard.check()
+        if type(limit) is not int or limit < 1:
+            raise ValueError(f"limit must be a whole number above 0, not {limit!r}")
+        before = None if before is None else check_id(before, "before")
+        query = Query(check_keys(keys), check_prefixes(prefixes), limit, before)
+        return await self._backend.history(query)
+
+    async def rollback(self, id: str, *, message: str = "") -> str:
+        """Undo one publish, in one new publish, and return the new one's snapshot id.
+
+        Args:
+            id: What :meth:`publish` returned, or an :attr:`Entry.id`.
+
+        Raises:
+            HistoryError: The id is unknown or too old, or the entry's values are gone.
+            ConflictError: One of its keys does not have the value that it left.
+            AuthError: The credentials do not allow reading and writing all of its keys.
+            SourceUnavailableError: See its ``maybe_applied``.
+        """
+        self._hub.guard.check()
+        check_message(message)
+        entry = await find_entry(self._backend, check_id(id, "id"))
+        return await self._backend.publish(await plan_rollback(self._backend, entry, message))
+
+    async def forget_history(self, key: str, *, message: str = "") -> None:
+        """Erase every value of a key from the history, for good. Its present value stays.
+
+        The entries remain, with the key and the message in their ``erased``.
+        """
+        self._hub.guard.check()
+        await self._backend.forget(check_key(key), None, check_message(message))
 
     def lease(self, ttl: float) -> AbstractAsyncContextManager[Lease]:
         """Hold a lease for the length of an ``async with`` block, renewing it meanwhile.

@@ -8,6 +8,7 @@ from .._core.arguments import check_seconds
 from .._core.errors import (
     AuthError,
     ConflictError,
+    HistoryError,
     LeaseLostError,
     LimitError,
     LongPollError,
@@ -26,6 +27,7 @@ from .requests.call import RouteCall
 from .requests.exchange import AnyExchange
 from .requests.progress import showing_progress
 from .requests.table import Route, Routes, find_route
+from .routes.history import HistoryRoutes
 from .routes.leases import Leases
 from .routes.listening import Listening
 from .routes.operators import OperatorRoutes
@@ -63,6 +65,7 @@ class StateAPI:
         self._listening = listening = Listening(backend, self.limits, heartbeat, streams)
         publishing = Publishing(backend, self.limits)
         leases = Leases(backend, self.limits)
+        history = HistoryRoutes(backend, self.limits, publishing)
         unleased = partial(get_unleased, backend, self.limits)
         read, write = Right.READ_SOME, Right.WRITE_SOME
         self.routes: Routes = {
@@ -77,6 +80,11 @@ class StateAPI:
                 "PUT": Route(write, publishing.put_key),
                 "DELETE": Route(write, publishing.delete_key),
             },
+            b"/v1/history": {
+                "GET": Route(read, history.read),
+                "DELETE": Route(write, history.forget),
+            },
+            b"/v1/rollback": {"POST": Route(write, history.rollback)},
             b"/v1/unleased": {"POST": Route(read, unleased)},
             b"/v1/leases": {"POST": Route(write, leases.grant)},
             b"/v1/leases/*": {
@@ -149,6 +157,8 @@ def _as_refusal(error: Exception, writes: bool) -> Refusal:
             return Refusal(409, str(error), code="conflict", keys=sorted(error.keys))
         case LeaseLostError():
             return Refusal(409, str(error), code="lease_lost")
+        case HistoryError():
+            return Refusal(404, str(error), code="history")
         case LimitError():
             return Refusal(413, str(error), code="limit")
         case AuthError() if writes:

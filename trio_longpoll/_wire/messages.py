@@ -5,9 +5,10 @@ allow them, so that later servers can add some.
 """
 
 from collections.abc import Iterable, Mapping
+from datetime import datetime
 from typing import Annotated, Any, Self
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Raw, Struct
 
 from .._core.listening.topics import Name
 
@@ -76,6 +77,31 @@ class PublishRequest(Struct, forbid_unknown_fields=True, omit_defaults=True):
     remove: list[str] | None = None
     lease: str | None = None
     expect: dict[str, str | None] | None = None
+    message: str = ""
+
+
+class RollbackRequest(Struct, forbid_unknown_fields=True):
+    id: str
+    message: str = ""
+
+
+class EntryMessage(Struct):
+    id: str
+    time: datetime
+    author: str | None
+    message: str
+    summary: str
+    undo: str | None
+    old: dict[str, Raw]
+    new: dict[str, Raw]
+    erased: dict[str, str]
+    partial: bool
+
+
+class HistoryMessage(Struct):
+    entries: list[EntryMessage]
+    more: bool
+    cut: str | None
 
 
 class Published(Struct):

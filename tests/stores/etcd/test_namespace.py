@@ -99,7 +99,7 @@ async def test_namespaces_share_neither_keys_nor_leases(etcd):
 @pytest.mark.parametrize(
     ("marker", "message"),
     [
-        ('{"format": 2, "life": {}}', "format version 2.*upgrade"),
+        ('{"format": 3, "life": {}}', "format version 3.*upgrade"),
         ('{"format": 1, "life": "a-b"}', "other than a trio-longpoll marker"),
         ("someone else's", "other than a trio-longpoll marker"),
     ],

@@ -35,11 +35,13 @@ async def test_a_publish_too_large_for_etcd_is_refused_whole(
     assert list(etcd.read(namespace)) == [namespace]
 
 
-async def test_the_largest_publish_has_128_keys_and_expects_127(open_source):
-    keys = [str(index) for index in range(128)]
+async def test_the_largest_publish_has_127_keys_and_expects_as_many(open_source):
+    keys = [str(index) for index in range(127)]
     async with open_source() as source:
-        await source.publish(dict.fromkeys(keys), expect=dict.fromkeys(keys[1:]))
-        assert len(await state_of(source)) == 128
+        await source.publish(dict.fromkeys(keys), expect=dict.fromkeys(keys))
+        assert len(await state_of(source)) == 127
+        await source.rollback((await source.history()).entries[0].id)
+        assert await state_of(source) == {}
 
 
 async def test_a_burst_of_publishes_takes_a_bounded_number_of_connections(

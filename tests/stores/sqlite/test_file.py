@@ -147,7 +147,8 @@ async def test_another_programs_database_is_refused_unharmed(path, script):
 @pytest.mark.parametrize(
     ("script", "message"),
     [
-        ("PRAGMA user_version = 2", "format version 2.*upgrade"),
+        ("PRAGMA user_version = 3", "format version 3.*upgrade"),
+        ("UPDATE history SET entries = 'x'", "damaged: its history"),
         ("UPDATE keys SET value = '{'", "damaged: the value of 'a'"),
         ("UPDATE keys SET lease = 'x'", "damaged: the lease of 'a'"),
         ("DROP TABLE leases", "damaged: no such table"),

@@ -135,11 +135,13 @@ async def test_the_sample_of_format_1_opens(path, mock_clock):
         assert (await listener.receive()).removed == {"leased"}
 
 
-async def test_a_new_file_has_the_schema_of_the_sample(path, tmp_path):
+async def test_a_new_file_and_a_migrated_one_have_the_schema_of_the_latest_sample(path, tmp_path):
     def schema(file):
         with closing(sqlite3.connect(file)) as db:
             version = db.execute("SELECT * FROM pragma_application_id, pragma_user_version")
             return version.fetchall(), set(db.execute("SELECT name, sql FROM sqlite_master"))
 
-    async with open_sqlite(path):
-        assert schema(path) == schema(shutil.copy(SAMPLE, tmp_path / "sample"))
+    latest = shutil.copy(SAMPLE.with_name("format-2.sqlite"), tmp_path / "latest")
+    for file in (path, shutil.copy(SAMPLE, tmp_path / "migrated")):
+        async with open_sqlite(file):
+            assert schema(file) == schema(latest)

@@ -1,11 +1,12 @@
 """The routes that change state, and the one that reads a single key."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Awaitable, Iterable, Mapping
 from itertools import chain
 
 from msgspec import Raw, Struct
 
+from ..._core.arguments import LONGEST_MESSAGE, check_message
 from ..._core.backend import Backend
 from ..._core.errors import ConflictError
 from ..._core.listening.topics import Name
@@ -32,6 +33,7 @@ class ReceivedPublish(Struct, forbid_unknown_fields=True):
     remove: list[str] | None = None
     lease: str | None = None
     expect: dict[str, str | None] | None = None
+    message: str | None = None
 
 
 class Publishing:
@@ -44,7 +46,12 @@ class Publishing:
 
     async def publish(self, call: RouteCall) -> None:
         publish = await self._check(await call.read(ReceivedPublish))
-        await call.reply(Published(await call.caller.publish(publish, self._apply)))
+        await call.reply(Published(await self.publish_for(call, publish)))
+
+    def publish_for(self, call: RouteCall, publish: Publish) -> Awaitable[str]:
+        """Apply a publish in the caller's name, if it is allowed."""
+        publish.author = author_of(call)
+        return call.caller.publish(publish, self._apply)
 
     async def get_key(self, call: RouteCall) -> None:
         update = await self._current(call)
@@ -87,7 +94,9 @@ class Publishing:
                     400, f"key {min(both)!r} is both set and removed; a publish may do only one"
                 )
         encoded = await receive_values(values, self._limits)
-        return Publish.of_json(encoded, removed, request.lease, expect)
+        return Publish.of_json(
+            encoded, removed, request.lease, expect, checked_message(request.message)
+        )
 
     async def _current(self, call: RouteCall) -> Update | None:
         key = call.tail
@@ -99,9 +108,10 @@ class Publishing:
     async def _apply_if(self, call: RouteCall, publish: Publish) -> str:
         """Apply a change of one key under the call's preconditions (RFC 9110 §13.1)."""
         key = call.tail
+        publish.message = checked_message(call.query().get("message", [""])[-1])
         if_match, if_none_match = call.header(b"if-match"), call.header(b"if-none-match")
         if if_match is None and if_none_match is None:
-            return await call.caller.publish(publish, self._apply)
+            return await self.publish_for(call, publish)
         tags = _find_tags(if_match or "")
         if if_none_match is None and len(tags) == 1 and tags[0][1] and not tags[0][0]:
             publish.expect = {key: tags[0][1]}  # The source decides, not a relay's copy of it.
@@ -113,7 +123,7 @@ class Publishing:
                 raise _precondition_failed(key)
             publish.expect = {key: None if update is None else update.snapshot_id}
         try:
-            return await call.caller.publish(publish, self._apply)
+            return await self.publish_for(call, publish)
         except ConflictError:
             raise _precondition_failed(key) from None
 
@@ -134,6 +144,21 @@ class Publishing:
             return await self._backend.publish(publish)
         finally:
             self._growing -= growth
+
+
+def author_of(call: RouteCall) -> str | None:
+    """The name of the caller's token. A relay says whom it writes for, which is only its word."""
+    name = call.caller.grant.name
+    if claimed := call.query().get("author", [""])[-1][:LONGEST_MESSAGE]:
+        return f"{claimed} via {name or 'anonymous'}"
+    return name
+
+
+def checked_message(message: str | None) -> str:
+    try:
+        return check_message(message or "")
+    except ValueError as error:
+        raise Refusal(400, str(error)) from None
 
 
 async def _without_repeats(keys: Iterable[str]) -> dict[str, None]:

@@ -10,9 +10,9 @@ import attrs
 from ..._core.errors import LimitError
 from ..._core.listening.hub import Hub
 from ..._core.listening.mirror import mirror, mirror_sliced
-from ..._core.state.batch import NO_KEYS, Batch, Update, encoded_update
+from ..._core.state.batch import NO_KEYS, Batch, Update, encoded_update, kept_json
 from ..._core.state.changes import History
-from ..._core.state.snapshots import format_id
+from ..._core.state.snapshots import format_id, parse_id
 from ..._core.tasks.slices import SLICE, in_slices, take_turn
 from ..._wire.values import BadJSONError, encode, receive_values
 from .expiry import LeasedRemoval
@@ -24,6 +24,8 @@ logger = logging.getLogger("trio_longpoll.etcd")
 
 #: For each key under a lease: that lease, and the revision that set the key.
 Leased = dict[bytes, tuple[int, int]]
+#: The revision that set a key, or zero; and its JSON, or None if it is absent or under a lease.
+Held = tuple[int, bytes | None]
 
 
 @attrs.define
@@ -64,6 +66,19 @@ class Copy:
 
     def is_leased(self, stored_key: bytes) -> bool:
         return stored_key in self._leased
+
+    def held(self, key: str) -> Held:
+        if (update := self._hub.changes.get(key)) is None:
+            return 0, None
+        leased = self.is_leased(self._namespace.stored_key(key))
+        return parse_id(update.snapshot_id)[1], None if leased else kept_json(update)
+
+    async def held_in(self, key: str, found: Sequence[KeyValue]) -> Held:
+        """Like ``held``, from etcd's answer to a read of the key."""
+        if not found:
+            return 0, None
+        json = None if found[0].lease else (await _check_values([key], found))[key]
+        return found[0].mod_revision, json
 
     def removals_of(self, keys: Iterable[bytes]) -> list[LeasedRemoval]:
         """The removals that a watch would find, if these keys were deleted now."""

@@ -15,6 +15,7 @@ class Header(msgspec.Struct, frozen=True):
 class KeyValue(msgspec.Struct, gc=False):
     key: bytes
     value: bytes = b""
+    create_revision: int = 0
     mod_revision: int = 0
     lease: int = 0
 

@@ -12,7 +12,7 @@ from ..._core.state.snapshots import new_epoch
 from ..errors import StoreError, newer_format
 from .member import EtcdRequest
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class Marker(msgspec.Struct):
@@ -33,9 +33,13 @@ class Namespace:
         self.name = name
         #: The namespace itself, which no key can collide with, since no key is empty.
         self.marker_key = check_key(name).encode()
-        # UTF-8 has no byte 0xff, so the last one can always be raised.
-        end = self.marker_key[:-1] + bytes([self.marker_key[-1] + 1])
+        # UTF-8 has no byte 0xff. So every key sorts before this, and the history can lie past it.
+        end = self.marker_key + b"\xff"
         self.everything: EtcdRequest = {"key": self.marker_key, "range_end": end}
+        self._history = end + b"history/"
+        self.records: EtcdRequest = {"key": self._history, "range_end": end + b"history0"}
+        #: It exists once records have been dropped, and sorts after all of them.
+        self.cut_key = self._history + b"cut"
         self._lease_tag = 0x4000 | zlib.crc32(self.marker_key) & 0x3FFF
 
     def stored_key(self, key: str) -> bytes:
@@ -45,10 +49,25 @@ class Namespace:
         """Raises UnicodeDecodeError if it is not UTF-8."""
         return stored_key[len(self.marker_key) :].decode()
 
+    def record_key(self, revision: int, unique: str, size: int) -> bytes:
+        return self._history + f"{revision:019}-{unique}-{size}".encode()
+
+    def record_size(self, stored_key: bytes) -> int | None:
+        """The size that a record's key tells, or None if it is no such key."""
+        match = re.fullmatch(rb"\d{19}-\w+-(\d{1,19})", stored_key[len(self._history) :])
+        return int(match[1]) if match else None
+
     # Epochs. The marker calls one a life.
 
     def new_marker(self, spare: int) -> bytes:
         return msgspec.json.encode(Marker(FORMAT_VERSION, new_epoch(), spare))
+
+    def migrated(self, marker: bytes) -> bytes:
+        """The marker of the same epoch, in the present format."""
+        parsed = msgspec.json.decode(marker, type=Marker)
+        if parsed.format == FORMAT_VERSION:
+            return marker
+        return msgspec.json.encode(Marker(FORMAT_VERSION, parsed.life, parsed.spare))
 
     def spare_in(self, marker: bytes) -> int:
         spare = msgspec.json.decode(marker, type=Marker).spare

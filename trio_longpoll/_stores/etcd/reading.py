@@ -10,10 +10,10 @@ import trio
 from ..._core.errors import AuthError, LimitError, SourceUnavailableError
 from ..errors import StoreError
 from .cluster import Cluster
-from .member import EtcdMember
+from .member import EtcdMember, EtcdRequest
 from .messages import EtcdReply, KeyValue
 from .namespace import Namespace
-from .refusals import CompactedError
+from .refusals import CompactedError, NoSpaceError
 
 FIRST_PAGE_KEYS = 128
 MOST_PAGE_KEYS = 10_000
@@ -61,6 +61,18 @@ async def read_head(cluster: Cluster, namespace: Namespace, only: EtcdMember | N
     return Head(marker, namespace.epoch_of(marker, reply.header.cluster_id), reply.header.revision)
 
 
+async def migrate(cluster: Cluster, namespace: Namespace) -> None:
+    """Bring a namespace to the present format, in one transaction. Only its marker differs."""
+    marker = (await read_head(cluster, namespace)).marker
+    if (migrated := namespace.migrated(marker)) != marker:
+        put = {"request_put": {"key": namespace.marker_key, "value": migrated}}
+        # A source that cannot write adds no history either, and reads the old format as it is.
+        with suppress(AuthError, NoSpaceError):
+            await cluster.call(
+                "kv/txn", {"compare": [namespace.marker_is(marker)], "success": [put]}
+            )
+
+
 async def was_restored(cluster: Cluster, namespace: Namespace, marker: KeyValue) -> bool:
     """Whether the cluster's counters show that it was restored after the marker was written.
 
@@ -88,10 +100,15 @@ class MarkerMissingError(AuthError):
     """There is no marker, and this user may not write one. Any source that may write will."""
 
 
-async def read_keys(cluster: Cluster, namespace: Namespace, revision: int) -> list[KeyValue]:
-    """Every key at one revision, the marker first. Raises CompactedError if that goes meanwhile."""
+async def read_keys(
+    cluster: Cluster, namespace: Namespace, revision: int, keys: EtcdRequest | None = None
+) -> list[KeyValue]:
+    """A range of keys at one revision. Raises CompactedError if that revision goes meanwhile.
+
+    The default range is the marker and then the whole state.
+    """
     found: list[KeyValue] = []
-    request = {**namespace.everything, "revision": revision, "limit": FIRST_PAGE_KEYS}
+    request = {**(keys or namespace.everything), "revision": revision, "limit": FIRST_PAGE_KEYS}
     while True:
         try:
             page = await cluster.call("kv/range", request)

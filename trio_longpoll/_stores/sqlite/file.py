@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from ..._core.errors import SourceUnavailableError
 from ..errors import StoreError
 from .failures import not_ours, opening_error, writing_error
 from .locks import LogGuard, beside, claim, is_at
@@ -26,8 +27,9 @@ class File:
     _opened: os.stat_result
     _tables: Tables
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, kept_entries: int) -> None:
         self.path = path
+        self._kept_entries = kept_entries
         self._resources = ExitStack()
         self._claim = ExitStack()
 
@@ -41,12 +43,12 @@ class File:
         if not stat.S_ISREG(self._opened.st_mode):
             raise not_ours(self.path, "it is a directory or a device")
         self._refuse_foreign_log()
-        self._tables = Tables(self.path)
+        self._tables = Tables(self.path, self._kept_entries)
         self._guard = LogGuard(self.path)
         try:
             self._db = self._connect()
             self._resources.callback(self._disconnect)
-            self._tables.is_new(self._db)  # Leave no lock file beside a file that is not ours.
+            self._tables.version(self._db)  # Leave no lock file beside a file that is not ours.
             self._claim.enter_context(claim(self.path))
             self._open_log()
             with self._transaction():
@@ -72,6 +74,21 @@ class File:
             limit = self._db.getlimit(sqlite3.SQLITE_LIMIT_LENGTH)
             raise writing_error(self.path, error, limit) from error
         self._tables.committed(commit)
+
+    def scrub(self) -> None:
+        """Leave nothing that was deleted in the file's free space, or in its write-ahead log."""
+        try:
+            self._db.execute("VACUUM")
+            busy = self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()[0][0]
+            problem = "another program is reading it" if busy else None
+        except sqlite3.Error as error:
+            problem = str(error)
+        if problem is not None:
+            raise SourceUnavailableError(
+                f"the values have left the history, but traces of them remain in {self.path}: "
+                f"{problem}; forget the key again",
+                maybe_applied=True,
+            )
 
     def _refuse_foreign_log(self) -> None:
         """SQLite would replay a crashed file's log into a backup that was put in that file's place.
@@ -100,6 +117,8 @@ class File:
         self._db.execute("PRAGMA synchronous = FULL")
         self._db.execute("PRAGMA fullfsync = ON")  # On macOS a plain fsync stops at the cache.
         self._db.execute("PRAGMA journal_mode = WAL")
+        # Some builds zero each freed page, which writes all the history twice. `scrub` erases.
+        self._db.execute("PRAGMA secure_delete = FAST")
         self._db.execute(f"PRAGMA journal_size_limit = {16 * 1024 * 1024}")
         self._db.execute("PRAGMA schema_version").fetchall()  # The first read opens the log.
         self._guard.hold()

@@ -10,10 +10,11 @@ from itertools import chain
 
 from ..._core.backend import check_expectations
 from ..._core.errors import lease_lost
+from ..._core.history import Journal, record_of
 from ..._core.leases.table import LeaseTable
 from ..._core.listening.hub import Hub
 from ..._core.publish import Publish
-from ..._core.state.batch import NO_KEYS, Update, encoded_update
+from ..._core.state.batch import NO_KEYS, Update, encoded_update, kept_json
 from ..._core.state.snapshots import format_id
 from ..._core.state.sorted_keys import sort_steps
 from ..._core.tasks.slices import SLICE, Steps, run_sliced, slices_of
@@ -26,16 +27,21 @@ class Group:
     A request that raises has added nothing. One that returns gives the snapshot id that it leaves.
     """
 
-    def __init__(self, hub: Hub, leases: LeaseTable, expired: Container[str]) -> None:
+    def __init__(
+        self, hub: Hub, leases: LeaseTable, expired: Container[str], journal: Journal | None
+    ) -> None:
+        self._journal = journal
         self._hub = hub
         self._leases = leases
         self._expired = expired
         self.commit = Commit(hub.changes.position, hub.changes.horizon)
+        self.commit.dropped = 0 if journal is None else journal.dropped
         self._snapshot_id = hub.changes.snapshot_id
         self._changes: list[Change] = []
 
     def is_empty(self) -> bool:
-        return not (self._changes or self.commit.granted or self.commit.ended)
+        commit = self.commit
+        return not (self._changes or commit.granted or commit.ended or commit.forgotten)
 
     def publish(self, publish: Publish, values: Mapping[str, bytes]) -> str:
         if publish.lease_id is not None:
@@ -45,7 +51,15 @@ class Group:
         if publish.expect:
             check_expectations(publish.expect, self._get)
         remove = [key for key in publish.remove if self._get(key)] if publish.remove else []
+        if self._journal is not None:
+            next_id = format_id(self._hub.changes.epoch, self.commit.position + 1)
+            if record := record_of(publish, values, next_id, self._lasting):
+                self.commit.records.append(record)
         return self._add(values, remove, publish.lease_id)
+
+    def forget(self, key: str, reason: str) -> str:
+        self.commit.forgotten[key] = reason
+        return self._snapshot_id
 
     def grant(self, lease_id: str, ttl: float) -> str:
         self.commit.granted[lease_id] = ttl
@@ -70,6 +84,10 @@ class Group:
         """Bring memory to where the commit has brought the file. It must not be cancelled."""
         for lease_id, ttl in self.commit.granted.items():
             self._leases.grant(ttl, lease_id)
+        if self._journal is not None:
+            self._journal.extend(self.commit.records)
+            for key, reason in self.commit.forgotten.items():
+                self._journal.forget(key, reason)
         hub = self._hub
         effort = 0
         for change in self._changes:
@@ -90,6 +108,12 @@ class Group:
             return self._hub.changes.get(key)
         json = change.values.get(key)
         return None if json is None else encoded_update(json, change.snapshot_id)
+
+    def _lasting(self, key: str) -> bytes | None:
+        if (change := self.commit.latest.get(key)) is not None:
+            return change.values.get(key) if change.lease_id is None else None
+        update = self._hub.changes.updates.get(key)
+        return None if update is None or key in self._leases.owners else kept_json(update)
 
     def _keys_of(self, lease_id: str) -> set[str]:
         """The keys that a lease had before this group. Raises LeaseLostError."""

@@ -19,6 +19,7 @@ from ..._core.errors import (
     SourceUnavailableError,
     lease_lost,
 )
+from ..._core.history import check_history, forgotten, no_history
 from ..._core.leases.table import LeaseTable
 from ..._core.listening.mirror import mirror_sliced
 from ..._core.publish import Publish
@@ -97,6 +98,12 @@ class SQLiteBackend(Backend):
     async def revoke(self, lease_id: str) -> str:
         return await self._request(lambda group: group.end(lease_id, expired=False))
 
+    async def forget(self, key: str, author: str | None, message: str) -> None:
+        if self.journal is None:
+            raise no_history()
+        # It is large work, and alone in its commit, so no publish shares the wait or the outcome.
+        await self._request(lambda group: group.forget(key, forgotten(author, message)), True)
+
     def is_leased(self, key: str) -> bool:
         return key in self._leases.owners
 
@@ -119,6 +126,7 @@ class SQLiteBackend(Backend):
         contents = await self._in_thread(self._file.open)
         await mirror_sliced(self.hub, contents.state, contents.history)
         self.hub.publishes = 0
+        self.journal = contents.journal
         async for leases in in_slices(contents.leases.items()):
             for lease_id, (ttl, keys) in leases:
                 self._leases.grant(ttl, lease_id)
@@ -187,7 +195,7 @@ class SQLiteBackend(Backend):
         return taken
 
     async def _commit(self, requests: Sequence[QueuedWrite]) -> None:
-        group = Group(self.hub, self._leases, self._expired)
+        group = Group(self.hub, self._leases, self._expired, self.journal)
         for request in requests:
             try:
                 joined = request.join(group)
@@ -205,6 +213,11 @@ class SQLiteBackend(Backend):
             for lease_id in group.commit.ended:
                 self._expired.discard(lease_id)
                 self.lease_ended(lease_id)
+            if group.commit.forgotten:
+                try:
+                    await self._in_thread(self._file.scrub)
+                except SourceUnavailableError as error:
+                    await self._fail(requests, error)
 
     async def _fail(self, requests: Sequence[QueuedWrite], error: LongPollError) -> None:
         if isinstance(error, StoreError):
@@ -245,7 +258,9 @@ class SQLiteBackend(Backend):
 
 
 @asynccontextmanager
-async def open_sqlite(path: str | os.PathLike[str]) -> AsyncIterator[Source]:
+async def open_sqlite(
+    path: str | os.PathLike[str], *, history: bool | int = True
+) -> AsyncIterator[Source]:
     """Open a :class:`Source` that keeps its state in a file, for an ``async with`` block.
 
     ``publish`` returns once the change is on disk, and listeners see nothing that is not. Values
@@ -256,6 +271,7 @@ async def open_sqlite(path: str | os.PathLike[str]) -> AsyncIterator[Source]:
 
     Args:
         path: The file, on a local disk. If absent, it is made, readable by its owner alone.
+        history: How many publishes :meth:`~Source.history` keeps: 1,000 if true, none if false.
 
     Raises:
         StoreError: The file is in use, not ours, damaged or of a newer format, or the disk is full.
@@ -263,6 +279,6 @@ async def open_sqlite(path: str | os.PathLike[str]) -> AsyncIterator[Source]:
     """
     if os.fspath(path) in ("", ":memory:"):
         raise ValueError(f"path must name a file, not {path!r}; open_host keeps state in memory")
-    backend = SQLiteBackend(File(Path(path)))
+    backend = SQLiteBackend(File(Path(path), check_history(history)))
     async with backend.opened():
         yield Source(backend)

@@ -10,8 +10,10 @@ from itertools import islice
 from pathlib import Path
 
 import attrs
+import msgspec
 
 from ..._core.errors import LimitError
+from ..._core.history import Journal, Record, erase
 from ..._core.state.batch import NO_KEYS, Batch, encoded_update
 from ..._core.state.changes import KEPT_EPOCHS, History
 from ..._core.state.snapshots import format_id, new_epoch
@@ -20,8 +22,7 @@ from ..errors import StoreError, newer_format
 from .failures import damaged, not_ours
 
 APPLICATION_ID = int.from_bytes(b"TrLP")
-FORMAT_VERSION = 1
-SCHEMA = (
+_VERSION_1 = (
     """CREATE TABLE lives (
         number INTEGER PRIMARY KEY,
         life TEXT NOT NULL,
@@ -38,8 +39,16 @@ SCHEMA = (
     "CREATE INDEX removals ON keys (position) WHERE value IS NULL",
     "CREATE TABLE leases (id TEXT PRIMARY KEY NOT NULL, ttl REAL NOT NULL)",
     f"PRAGMA application_id = {APPLICATION_ID}",
-    f"PRAGMA user_version = {FORMAT_VERSION}",
 )
+_VERSION_2 = ("CREATE TABLE history (number INTEGER PRIMARY KEY, entries BLOB NOT NULL)",)
+#: The statements that lead from each version to the next. An empty file has version 0.
+MIGRATIONS = (_VERSION_1, _VERSION_2)
+FORMAT_VERSION = len(MIGRATIONS)
+
+#: Rows of the history that are past its bounds are deleted in one commit of this many, or as soon
+#: as they may hold this many bytes. Deleting in each commit would add pages to each.
+TRIM_COMMITS = 64
+TRIM_BYTES = 1024 * 1024
 
 #: SQLite before 3.32 takes 999 parameters in a statement.
 ROWS_A_STATEMENT = 128
@@ -68,6 +77,11 @@ class Commit:
     latest: dict[str, Change] = attrs.Factory(dict)
     granted: dict[str, float] = attrs.Factory(dict)
     ended: set[str] = attrs.Factory(set)
+    records: list[Record] = attrs.Factory(list)
+    #: How many records have gone past the bounds of the history, since the file was made.
+    dropped: int = 0
+    #: The keys whose values are to leave the history, each with the reason.
+    forgotten: dict[str, str] = attrs.Factory(dict)
 
 
 @attrs.frozen
@@ -76,20 +90,23 @@ class Contents:
     history: History
     #: The ttl and the keys of each lease.
     leases: dict[str, tuple[float, list[str]]]
+    journal: Journal | None
 
 
 class Tables:
     """Owns one epoch's place in the file's tables. The caller provides the transactions."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, kept_entries: int) -> None:
         self._path = path
+        self._kept_entries = kept_entries
+        self._untrimmed_commits = self._untrimmed_bytes = 0
         self._epoch = new_epoch()
         # These are as of the last commit that is known to have gone through.
         self._position = 0
         self._horizon = 0
 
-    def is_new(self, db: sqlite3.Connection) -> bool:
-        """Whether the file is empty. Raises StoreError if it is neither that nor ours."""
+    def version(self, db: sqlite3.Connection) -> int:
+        """The file's format, or 0 if it is empty. Raises StoreError if we cannot read it."""
         application, version, tables = db.execute(
             "SELECT *, (SELECT count(*) FROM sqlite_master) "
             "FROM pragma_application_id, pragma_user_version"
@@ -97,17 +114,19 @@ class Tables:
         if self._path.stat().st_size == 1:  # SQLite takes a file of one byte for an empty one.
             raise not_ours(self._path, "it is no SQLite database")
         if not (application or version or tables):
-            return True
+            return 0
         if application != APPLICATION_ID:
             raise not_ours(self._path, "it is another program's database")
         if version > FORMAT_VERSION:
             raise newer_format(str(self._path), version, FORMAT_VERSION)
-        return False
+        return max(1, int(version))
 
     def begin_epoch(self, db: sqlite3.Connection) -> Contents:
-        """Record this opening of the file, and read everything in it."""
-        for statement in SCHEMA if self.is_new(db) else ():
-            db.execute(statement)
+        """Bring the file to the present format, record this opening, and read everything."""
+        for version in range(self.version(db), FORMAT_VERSION):
+            for statement in MIGRATIONS[version]:
+                db.execute(statement)
+            db.execute(f"PRAGMA user_version = {version + 1}")
         lives = db.execute("SELECT * FROM lives ORDER BY number").fetchall()
         number, _, self._position, self._horizon = lives[-1] if lives else (0, "", 0, 0)
         db.execute(
@@ -135,6 +154,41 @@ class Tables:
         if commit.granted or commit.ended:
             db.executemany("INSERT INTO leases VALUES (?, ?)", commit.granted.items())
             db.executemany("DELETE FROM leases WHERE id = ?", zip(commit.ended))
+        if commit.records:
+            self._add_records(db, commit)
+        for key, reason in commit.forgotten.items():
+            for number, records in self._read_records(db):
+                if (erased := erase(records, key, reason)) != records:
+                    row = (msgspec.msgpack.encode(erased), number)
+                    db.execute("UPDATE history SET entries = ? WHERE number = ?", row)
+
+    def _add_records(self, db: sqlite3.Connection, commit: Commit) -> None:
+        # A commit's records share a row, which costs far less than a row for each.
+        entries = msgspec.msgpack.encode(commit.records)
+        db.execute(
+            "INSERT INTO history VALUES (? + coalesce((SELECT max(number) FROM history), 0), ?)",
+            (len(commit.records), entries),
+        )
+        self._untrimmed_bytes += len(entries)
+        if self._untrimmed_commits % TRIM_COMMITS == 0 or self._untrimmed_bytes > TRIM_BYTES:
+            db.execute("DELETE FROM history WHERE number <= ?", (commit.dropped,))
+            self._untrimmed_commits = self._untrimmed_bytes = 0
+        self._untrimmed_commits += 1
+
+    def _read_records(self, db: sqlite3.Connection) -> list[tuple[int, list[Record]]]:
+        """The records of each row, with the number of the last of them."""
+        rows = db.execute("SELECT number, CAST(entries AS BLOB) FROM history ORDER BY number")
+        try:
+            return [(at, msgspec.msgpack.decode(each, type=list[Record])) for at, each in rows]
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            raise damaged(self._path, f"its history cannot be read: {error}") from None
+
+    def _read_journal(self, db: sqlite3.Connection) -> Journal | None:
+        if not self._kept_entries:
+            return None
+        rows = self._read_records(db)
+        records = [record for _, some in rows for record in some]
+        return Journal(self._kept_entries, records, rows[-1][0] - len(records) if rows else 0)
 
     def committed(self, commit: Commit) -> None:
         self._position, self._horizon = commit.position, commit.horizon
@@ -169,7 +223,9 @@ class Tables:
             removed={key: format_id(life, position) for key, life, position in removals},
             earlier=earlier,
         )
-        return Contents(Batch(changed, NO_KEYS, snapshot_id), history, leases)
+        return Contents(
+            Batch(changed, NO_KEYS, snapshot_id), history, leases, self._read_journal(db)
+        )
 
 
 def _put(db: sqlite3.Connection, epoch: str, latest: Mapping[str, Change]) -> None:

@@ -64,11 +64,11 @@ class _CallTrace:
         self._waited = 0.0
 
     @contextmanager
-    def sending(self, attempt: Attempt, waited: float, request: Any) -> Iterator[Any]:
+    def sending(self, attempt: Attempt, request: Any) -> Iterator[Any]:
         replica = attempt.member.replica
         attributes: dict[str, str | float] = {
             _SERVICE: self._service,
-            _QUEUE_WAIT: waited,
+            _QUEUE_WAIT: attempt.waited,
             "trio_longpoll.replica.id": replica.id,
         }
         if replica.version is not None:
@@ -77,7 +77,7 @@ class _CallTrace:
             f"attempt {self._service}", self._context, trace.SpanKind.CLIENT, attributes
         )
         self._attempts.append((attempt, span))
-        self._waited += waited
+        self._waited += attempt.waited
         token = context.attach(trace.set_span_in_context(span, self._context))
         try:
             propagate.inject(fields := dict[str, str]())

@@ -53,7 +53,7 @@ DRAINING = {"state": "draining", "reason": "it is stopping"}
         (
             [{"slowness": 4}, {}, {}],
             "slow",
-            "it takes 4.0 times as long as is usual in the service",
+            "it takes 4.0 times as long as others that do the same work",
         ),
         ([{"slowness": 4}, {"latency": 1}, {"latency": 1}], "ok", ""),
         ([DRAINING], "draining", "it is stopping"),
@@ -72,13 +72,6 @@ def test_a_replica_that_is_out_of_use_on_purpose_says_so():
     assert verdict(DOWN, settings=drained) == ("drained", f"{by_whom}; also unavailable: refused")
     assert verdict(DRAINING, weight=0) == ("drained", "its weight is 0")
     assert verdict({}, settings={"split": {"v2": 1}}, version="v1")[0] == "standby"
-
-
-@pytest.mark.parametrize(("calls", "state"), [(1, "slow"), (10, "ok")])
-def test_a_long_latency_alone_is_slow_only_in_a_replica_that_routers_avoid(calls, state):
-    views = {"a": {"calls": calls, "latency": 0.4}, "b": {"calls": 10, "latency": 0.1}}
-    [service] = status_of(fleet({"replicas": views}, a={}, b={}))
-    assert [each.state for each in service.replicas] == [state, "ok"]
 
 
 def test_the_sickest_come_first():

@@ -223,9 +223,9 @@ async def test_a_success_ends_a_run_of_failures(autojump_clock):
 
 async def test_most_of_the_set_is_never_ejected(autojump_clock):
     async with open_fleet("abcde") as (router, fleet):
-        for script in fleet.values():
-            script.failing = True
-        await spread(router, 200)
+        for id in "abcd":
+            fleet[id].failing = True
+            await spread(router, 400)
         kept = [id for id in fleet if state(router, id) == "usable"]
         assert len(kept) == 3
         fleet.remove(*kept)

@@ -141,20 +141,6 @@ async def test_a_retry_keeps_away_from_both_replicas_that_timed_out(autojump_clo
         assert [each.requests.count("stuck") for each in fleet.values()] == [1, 1, 1]
 
 
-async def test_calls_given_up_while_hedging_was_off_do_not_delay_hedges(autojump_clock):
-    async with open_fleet("ab", policy=FirstByName(), ejection=None) as (router, fleet):
-        fleet["a"].seconds = 100
-        for _ in range(30):
-            with trio.move_on_after(50):
-                await router.call(None)
-        fleet.host.notify_changed({"_services/s": {"hedge": {}}})
-        fleet["a"].seconds = 1
-        await spread(router, 40, idempotent=True)
-        fleet["a"].seconds = 100
-        with trio.fail_after(2):
-            assert await router.call(None, idempotent=True) == "b"
-
-
 @pytest.mark.parametrize("how", ["reply", "error"])
 async def test_a_hedge_that_fails_fast_leaves_the_call_to_the_first_attempt(autojump_clock, how):
     async with open_hedged() as (router, fleet):

@@ -65,7 +65,7 @@ async def test_turning_ejection_off_lets_ejected_replicas_back(autojump_clock):
     async with open_fleet("ab") as (router, fleet):
         await set_live(fleet, {"ejection": {"failures": 2}})
         fleet["a"].failing = True
-        await spread(router, 2, where=only("a"))
+        await spread(router, 20)
         assert state(router, "a") == "ejected"
         await set_live(fleet, {"ejection": None})
         assert state(router, "a") == "usable"

@@ -114,3 +114,22 @@ async def test_a_task_keeps_nothing_large_from_its_last_call(autojump_clock):
             await router.call(Prompt("turned away"))
         gc.collect()
         assert not any(type(each) is Prompt for each in gc.get_objects())
+
+
+async def test_waiting_calls_do_not_run_their_filters_on_every_replica_over_and_over(
+    autojump_clock,
+):
+    async with open_fleet([str(n) for n in range(300)], capacity=1) as (router, _):
+        asked = 0
+
+        def where(replica):
+            nonlocal asked
+            asked += 1
+            return replica.id == "7"
+
+        for _ in range(300):
+            router.submit(trio.Event(), where=where)
+        await wait_all_tasks_blocked()
+        asked = 0
+        await trio.sleep(5)
+        assert 0 < asked < 0.25 * 10 * 300 * 300

@@ -150,14 +150,34 @@ async def test_a_key_stays_put_across_routers_and_changes_of_other_replicas(auto
         assert {old for old, new in zip(before, after, strict=True) if old != new} == {"c"}
 
 
+async def test_calls_with_one_key_stay_together_until_their_replica_is_really_loaded(
+    autojump_clock,
+):
+    async with open_fleet("abcd") as (router, _):
+        for key in "0123456789":
+            assert len(await at_once(router, 4, key=key)) == 1
+
+
+async def test_keys_follow_the_weights_and_rank_alike_with_and_without_a_filter(autojump_clock):
+    async with open_fleet("abc") as (router, fleet):
+        fleet.add("z", weight=3)
+        await wait_all_tasks_blocked()
+        homes = [await router.call(None, key=str(n)) for n in range(2000)]
+        assert 880 < homes.count("z") < 1120
+        assert homes[:200] == [await router.call(None, key=str(n), where=bool) for n in range(200)]
+
+
 async def test_a_hot_key_spills_over(autojump_clock):
     async with open_fleet("abcd") as (router, _):
-        assert max((await at_once(router, 80, key="hot")).values()) == 25
+        assert max((await at_once(router, 80, key="hot")).values()) == 29
     async with open_fleet("abcd", policy=ConsistentHash(load_factor=math.inf)) as (router, _):
         assert len(await at_once(router, 80, key="hot")) == 1
 
 
-async def test_the_work_of_a_call_and_of_a_change_does_not_grow_with_the_set(autojump_clock):
+@pytest.mark.parametrize("options", [{}, {"key": "k"}, {"model": "m"}, {"prefix": "text " * 50}])
+async def test_the_work_of_a_call_and_of_a_change_does_not_grow_with_the_set(
+    autojump_clock, options
+):
     async def count_lines(action):
         lines = 0
 
@@ -176,13 +196,18 @@ async def test_the_work_of_a_call_and_of_a_change_does_not_grow_with_the_set(aut
 
     async def measure(size):
         async with open_fleet([str(n) for n in range(size)]) as (router, fleet):
+            fleet.add(*fleet, models=["m"])
+            await wait_all_tasks_blocked()
+            await router.call(None, **options)
 
             async def change():
                 for step in fleet.remove, fleet.add:
                     step("3")
                     await wait_all_tasks_blocked()
 
-            return await count_lines(lambda: spread(router, 100)), await count_lines(change)
+            return await count_lines(lambda: spread(router, 100, **options)), await count_lines(
+                change
+            )
 
     for small, large in zip(await measure(10), await measure(1000), strict=True):
         assert large < 1.2 * small

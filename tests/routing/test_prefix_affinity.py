@@ -1,5 +1,6 @@
 from collections import Counter
 
+import pytest
 import trio
 from trio.testing import wait_all_tasks_blocked
 
@@ -63,3 +64,17 @@ async def test_the_memory_is_bounded_and_keeps_what_is_in_use(autojump_clock, mo
             hot[await router.call(None, prefix=SYSTEM)] += 1
         assert len(hot) == 1
         assert len(policy._holders) == 100
+
+
+@pytest.mark.parametrize("opening", ["hi", "a question that takes a while to put into words. " * 9])
+async def test_conversations_with_one_system_prompt_use_every_replica_and_each_stays(
+    autojump_clock, opening
+):
+    async with open_fleet("abcd") as (router, _):
+        texts = {user: f"{SYSTEM * 8}{user} {opening}" for user in range(60)}
+        homes = {user: await router.call(None, prefix=text) for user, text in texts.items()}
+        assert min(Counter(homes.values())[id] for id in "abcd") >= 5
+        for _ in range(3):
+            for user in texts:
+                texts[user] += "and then?"
+                assert await router.call(None, prefix=texts[user]) == homes[user]

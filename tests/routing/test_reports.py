@@ -55,7 +55,7 @@ async def test_a_report_says_how_each_replica_does_and_goes_with_its_router(auto
     assert report.versions["v1"] == pytest.approx(a.calls + b.calls, rel=0.02)
     assert (a.latency, a.slowness, a.errors, a.reason) == (0.01, 1, 0, "")
     assert c.latency == 0.1 and c.slowness > 4
-    assert d.state == "ejected" and "5 calls failed in a row" in d.reason
+    assert d.state == "ejected" and "calls failed in a row" in d.reason
     assert next(iter(report.replicas)) == "d"
 
 

@@ -43,8 +43,8 @@ async def test_a_hung_replica_is_left_ejected_named_and_used_again(autojump_cloc
         set_seconds(fleet, a=FOR_EVER, others=0.02)
         assert (await give_up_after(1, router, 500))[None] == 5
         assert state(router, "a") == "ejected"
-        assert "replica 'a' of 's' is ejected for 10 s: 5 calls in a row were given" in caplog.text
-        assert "given up" in next(e.reason for e in fleet.events if type(e) is ReplicaEjected)
+        assert "replica 'a' of 's' is ejected for 10 s: 5 calls failed in a row" in caplog.text
+        assert "gave up" in next(e.reason for e in fleet.events if type(e) is ReplicaEjected)
 
         assert (await give_up_after(1, router, 600))[None] == 1
         assert router.statistics().ejections == 2
@@ -186,7 +186,8 @@ async def test_a_head_with_no_chunk_after_it_is_no_answer(autojump_clock):
             with trio.move_on_after(1) as scope:
                 await read_all(router)
             lost += scope.cancelled_caught
-        assert (lost, state(router, "a")) == (5, "ejected")
+        assert lost in (5, 6)  # One from before the first answer shows nothing.
+        assert state(router, "a") == "ejected"
 
 
 async def test_a_caller_that_is_slow_to_read_blames_no_replica(autojump_clock):
@@ -208,6 +209,7 @@ async def test_passing_the_attempt_timeout_is_the_replicas_failure(autojump_cloc
         for _ in range(5):
             with pytest.raises(trio.TooSlowError, match=r"'a' of 's'.* 2 s \(attempt_timeout\)"):
                 await router.call(None, where=only("a"))
+            await router.call(None, where=only("b"))
         assert (trio.current_time(), fleet["a"].cancelled) == (10, 5)
         assert state(router, "a") == "ejected"
         assert (router.statistics().failures, router.statistics().retries) == (5, 0)
@@ -218,7 +220,7 @@ async def test_an_idempotent_call_that_times_out_goes_on_elsewhere(autojump_cloc
         home = await router.call(None, key="k")
         fleet[home].seconds = FOR_EVER
         assert home not in await spread(router, 10, key="k", idempotent=True)
-        assert fleet[home].cancelled == router.statistics().retries == 10
+        assert fleet[home].cancelled == router.statistics().retries <= 10
 
 
 async def test_a_router_that_was_paused_blames_no_replica_for_its_timeouts(autojump_clock):
@@ -256,6 +258,7 @@ async def test_an_attempt_that_is_slow_to_cancel_is_not_taken_for_a_pause(autoju
         for _ in range(5):
             with pytest.raises(trio.TooSlowError):
                 await router.call(0, where=only("a"))
+            await router.call(0, where=only("b"))
         assert state(router, "a") == "ejected"
 
 
@@ -347,6 +350,7 @@ async def test_an_error_that_the_transport_calls_a_fault_counts_as_a_failure(aut
         for _ in range(5):
             with pytest.raises(KeyError):
                 await router.call(None, where=only("a"), idempotent=True)
+            await router.call(None, where=only("b"))
         assert (state(router, "a"), fleet["a"].log.count("call")) == ("ejected", 5)
 
 

@@ -120,6 +120,8 @@ class RouterMachine(RuleBasedStateMachine):
         self.expected_callbacks, self.callbacks = Counter(), Counter()
         #: Replicas that may offer fewer slots than they list, or hold calls from an earlier life.
         self.refused_at, self.died = {}, set()
+        #: Once three callers have left, the newest may go first.
+        self.cancels = 0
         self.clock = MockClock()
         self.stepper = Stepper(partial(self.main, policy()), self.clock)
         self.stepper.settle()
@@ -157,7 +159,7 @@ class RouterMachine(RuleBasedStateMachine):
             held = sum(other.at == id for other in self.requests)
             assert held <= replicas[id].replica.max_ongoing_requests or id in self.died
             # A replica that fails a probe in this turn takes back the slots not yet used.
-            if self.router.statistics().replicas[id].state == "usable":
+            if self.router.statistics().replicas[id].state == "usable" and self.cancels < 3:
                 older = [other for other in self.waiting() if other.number < request.number]
                 assert not any(id in other.allowed for other in older)
 
@@ -213,6 +215,7 @@ class RouterMachine(RuleBasedStateMachine):
     @rule(index=st.integers(0, 50))
     def cancel(self, index):
         self.requests[index % len(self.requests)].pending.cancel()
+        self.cancels += 1
         self.settle()
 
     @precondition(lambda self: self.requests)

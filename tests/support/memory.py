@@ -6,6 +6,8 @@ from contextlib import contextmanager
 
 import trio
 
+from trio_longpoll._routing.replicas.attempt import Attempt
+
 
 @contextmanager
 def allocations():
@@ -28,7 +30,14 @@ def living_tasks():
 
 
 def living_objects():
-    """How many instances of the package's own classes there are."""
+    """How many instances of the package's own classes there are.
+
+    Attempts are left out, since a router keeps its last few hundred.
+    """
     gc.collect()
-    modules = (type(each).__dict__.get("__module__") for each in gc.get_objects())
+    modules = (
+        type(each).__dict__.get("__module__")
+        for each in gc.get_objects()
+        if type(each) is not Attempt
+    )
     return sum(isinstance(name, str) and name.startswith("trio_longpoll") for name in modules)

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 import trio
 
-from .._routing.calls.call import latest_call
+from .._routing.tasks.nesting import latest_call
 from ..transports._deadlines import deadline_is_for_opening
 from .jobs import Job, check_may_await, check_may_block, deadline_after
 from .portal import Flag, Portal

@@ -15,7 +15,7 @@ from typing import Generic, TypeVar
 
 import trio
 
-from .._routing.calls.call import Call, latest_call
+from .._routing.tasks.nesting import Frame, latest_call
 from .portal import Flag, Portal
 
 T = TypeVar("T")
@@ -84,7 +84,7 @@ class Job(Generic[T]):
         self._deadline = deadline
         self.context = contextvars.copy_context()
         self._cancelled = False
-        self._latest_call: Call | None = None
+        self._latest_call: Frame | None = None
 
     # For the caller
 

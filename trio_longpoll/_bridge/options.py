@@ -70,6 +70,7 @@ class ReserveOptions(TypedDict, total=False):
     where: Where | None
     priority: int
     prefix: str | None
+    tenant: str | None
 
 
 class CallOptions(ReserveOptions, total=False):

@@ -64,7 +64,14 @@ ROUTING = {
 }
 PASSED_ON = (
     *("bind", "port", "allow_anonymous", "openai", "access_log", "trust_forwarded", "rewrite_host"),
-    *("key_header", "model_header", "priority_header", "fail_fast", "allow_plaintext"),
+    *(
+        "key_header",
+        "model_header",
+        "priority_header",
+        "tenant_header",
+        "fail_fast",
+        "allow_plaintext",
+    ),
     *(*LIMITS, *ROUTING),
 )
 
@@ -237,7 +244,7 @@ def _add_flags(parser: argparse.ArgumentParser) -> None:
 
     group = parser.add_argument_group("routing")
     add = group.add_argument
-    for what in ("key", "model", "priority"):
+    for what in ("key", "model", "priority", "tenant"):
         add(f"--{what}-header", metavar="NAME", help=f"the header that has a request's {what}")
     add_list(group, "--idempotent", "METHOD", "requests with this method may run twice")
     add("--policy", choices=list(POLICIES), default="two-choices", help="default: %(default)s")

@@ -1,6 +1,7 @@
 """A request's body: held whole if it is small, and else passed on as it comes."""
 
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 
 import attrs
@@ -29,22 +30,25 @@ def too_large(limit: int, setting: str = "max_request_bytes") -> GatewayError:
 
 @attrs.define
 class BufferBudget:
-    """Owns the count of bytes in large bodies that are held whole, for their model and prefix."""
+    """The bytes in large bodies that are held whole, for their model and prefix."""
 
     limit: int
     held: int = 0
+    #: How many of them each model's tenant has, once that is known.
+    by_owner: Counter[Hashable] = attrs.Factory(Counter)
 
 
 class HeldBody:
     """Owns a body that is read whole, and its share of the budget."""
 
-    __slots__ = ("_budget", "_charged", "data")
+    __slots__ = ("_budget", "_charged", "_owner", "data")
 
     def __init__(self, budget: BufferBudget) -> None:
         #: None until it has been read, and again once it is dropped.
         self.data: bytes | None = None
         self._budget = budget
         self._charged = 0
+        self._owner: Hashable = None
 
     async def read(
         self, exchange: Exchange, seconds: float, limit: int = SMALL_BYTES, limit_name: str = ""
@@ -76,9 +80,20 @@ class HeldBody:
             return b"content-length: %d\r\n" % len(self.data), is_risky_body(method, self.data)
         return b"content-length: 0\r\n" if method in METHODS_WITH_BODY else b"", False
 
+    def assign_to(self, owner: Hashable) -> None:
+        """Raise GatewayError if this owner has its share, which always leaves others some room."""
+        budget = self._budget
+        if budget.by_owner[owner] > 3 * (budget.limit - budget.held) and self._charged:
+            detail = "other bodies for this model fill its share of max_buffered_bytes"
+            raise GatewayError(503, "overloaded", detail)
+        if self._charged:
+            self._owner = owner
+            budget.by_owner[owner] += self._charged
+
     def drop(self) -> None:
         self.data = None
         if self._charged:
+            self._budget.by_owner -= Counter({self._owner: self._charged})
             self._budget.held -= self._charged
             self._charged = 0
 

@@ -61,7 +61,7 @@ def from_routing(error: Exception) -> GatewayError:
         case BackPressureError():
             return GatewayError(503, "overloaded", str(error))
         case NoReplicaError():
-            answer = 503, "no_replica", "no replica can take this request now"
+            answer = 503, "no_replica", f"no replica can take this request: {error.cause}"
         case trio.TooSlowError():
             answer = 504, "attempt_timeout", "the replica did not answer in time (attempt_timeout)"
         case _:

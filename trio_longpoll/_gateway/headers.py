@@ -1,5 +1,6 @@
 """What an intermediary changes in the heads that it passes on (RFC 9110 §7.6)."""
 
+import math
 import re
 from collections.abc import Iterable
 from hashlib import sha256
@@ -144,6 +145,15 @@ def offers_websocket(exchange: Exchange) -> bool:
     """No other upgrade is passed on: through h2c, a caller could reach any path unchecked."""
     offers = (exchange.upgrade or b"").lower().split(b",")
     return exchange.method == "GET" and b"websocket" in map(bytes.strip, offers)
+
+
+def stated_patience(headers: Headers) -> float:
+    """The seconds that a caller says it will wait. OpenAI's and Anthropic's clients do."""
+    try:
+        seconds = float(find_header(headers, b"x-stainless-read-timeout") or math.inf)
+    except ValueError:
+        return math.inf
+    return seconds if seconds > 0 else math.inf
 
 
 def upgrade_demand(headers: Headers) -> Headers:

@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping
 from typing import Any
+from urllib.parse import parse_qsl
 
 from .._http.exchange import Exchange
-from .._routing.router import Router, dispatcher_of
+from .._routing.router import Router, driver_of
 from .errors import GatewayError
 from .headers import APIKeys, HeaderRules
 from .openai_api import JSON
@@ -41,10 +42,18 @@ class Monitoring:
             await self._answer_metrics(exchange)
             return
         if name == b"ready":
-            for service, router in self._routers.items():
-                if not dispatcher_of(router).table.roster:
-                    raise GatewayError(503, "no_replica", f"{service!r} has no usable replica")
+            self._check_ready(dict(parse_qsl(exchange.query.decode("latin-1"))).get("model"))
         await exchange.respond(200, JSON, b'{"status":"ok"}\n')
+
+    def _check_ready(self, model: str | None) -> None:
+        """Every service must have a usable replica; for a model, some service must."""
+        pools = {
+            name: driver_of(r).door.table.pool(model, None) for name, r in self._routers.items()
+        }
+        down = [name for name, pool in pools.items() if not pool.candidates]
+        if down and (model is None or len(down) == len(pools)):
+            what = "" if model is None else " for this model"
+            raise GatewayError(503, "no_replica", f"{down[0]!r} has no usable replica{what}")
 
     async def _answer_metrics(self, exchange: Exchange) -> None:
         self._rules.check_host(exchange.headers)

@@ -1,7 +1,7 @@
 """What the gateway knows of OpenAI's API: where a body names its model and has its prompt."""
 
 import random
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 from urllib.parse import unquote
 
@@ -9,8 +9,8 @@ import msgspec
 
 from .._http.exchange import Exchange
 from .._http.heads import Headers, find_header
-from .._routing.calls.call import Where
 from .._routing.replica import Replica
+from .._routing.replicas.pool import UNLISTED
 from .errors import GatewayError
 
 JSON: Headers = ((b"content-type", b"application/json"),)
@@ -78,24 +78,13 @@ def _collect_text(value: object, texts: list[str], depth: int) -> None:
             _collect_text(item, texts, depth - 1)
 
 
-def holders_of(model: str, replicas: Iterable[Replica]) -> Where:
-    """The filter for replicas that can serve a model. One that lists no models may serve any.
+def check_model(model: str, listed: Collection[str]) -> None:
+    """Raise GatewayError if there are replicas, and none can serve a model.
 
-    Raises GatewayError if there are replicas, and none can. With none at all the service is down,
-    which is the router's to say.
+    With none at all the service is down, which is the router's to say.
     """
-
-    def can_serve(replica: Replica) -> bool:
-        return model in replica.models or not replica.models
-
-    listed = False
-    for replica in replicas:
-        if can_serve(replica):
-            return can_serve
-        listed = True
-    if listed:
+    if listed and model not in listed and UNLISTED not in listed:
         raise _unknown(model)
-    return can_serve
 
 
 def describe_models(path: bytes, replicas: Iterable[Replica], service: str) -> bytes | None:

@@ -84,6 +84,7 @@ async def open_gateway(
     key_header: str | None = None,
     model_header: str | None = None,
     priority_header: str | None = None,
+    tenant_header: str | None = None,
     idempotent_methods: Iterable[str] = (),
     trust_forwarded: bool = False,
     rewrite_host: bool = False,
@@ -121,6 +122,7 @@ async def open_gateway(
         key_header: The header whose value is a call's ``key``.
         model_header: The header whose value is its ``model``.
         priority_header: The header whose value is its ``priority``.
+        tenant_header: The header whose value is its ``tenant``. By default, that is its API key.
         idempotent_methods: Methods that may run twice, beside GET, HEAD, OPTIONS and TRACE.
         trust_forwarded: Keep the ``X-Forwarded-*`` of a proxy in front, rather than replace them.
         rewrite_host: Send a replica its own name as ``Host``, rather than the caller's.
@@ -160,6 +162,7 @@ async def open_gateway(
         key_header=header_name(key_header, "key_header"),
         model_header=header_name(model_header, "model_header"),
         priority_header=header_name(priority_header, "priority_header"),
+        tenant_header=header_name(tenant_header, "tenant_header"),
         idempotent_methods=with_safe_methods(idempotent_methods),
         reply_timeout=reply_timeout,
         stall_timeout=stall_timeout,

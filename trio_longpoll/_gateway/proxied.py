@@ -11,6 +11,7 @@ The scope is cancelled when the caller leaves, and its deadline is whichever lim
 """
 
 import math
+from typing import Any
 
 import trio
 
@@ -20,15 +21,17 @@ from .._http.exchange import Exchange
 from .._http.heads import Headers, end_to_end
 from .._http.tunnel import splice
 from .._routing.calls import tracing
-from .._routing.calls.call import Call
+from .._routing.calls.call import Call, CallSpec
 from .._routing.errors import ReplicaBusyError
+from .._routing.replicas.attempt import Attempt
 from .._routing.tasks.chunks import Reader
-from .._routing.tasks.driver import Dispatcher
+from .._routing.tasks.driver import Driver
+from .._routing.tasks.nesting import Frame
 from .._routing.transport import Reply
 from ..transports.http import _messages as messages
 from .bodies import REPLAY_BYTES, BufferBudget, HeldBody, Upload
 from .errors import ROUTING_ERRORS, GatewayError, from_routing
-from .headers import NOT_FOR_CALLERS, HeaderRules, offers_websocket, upgrade_demand
+from .headers import NOT_FOR_CALLERS, HeaderRules, offers_websocket, stated_patience, upgrade_demand
 from .settings import GatewaySettings
 from .upstream import Upstream, UpstreamResponse
 
@@ -53,50 +56,57 @@ class ProxiedRequest:
         self.replica: str | None = None
         self.status = 0
         self.sent_bytes = 0
-        #: The request as the router sees it. Set its key, model and priority before ``run``.
-        self.call = Call(None, idempotent=exchange.method in settings.idempotent_methods)
+        #: Fields of the request's ``CallSpec``, such as its key. Set them before ``run``.
+        self.routing: dict[str, Any] = {}
         #: A body that has not been read into this before ``run`` is streamed.
         self.body = HeldBody(budget)
         self._exchange = exchange
         self._rules = rules
         self._settings = settings
-        self._connections: list[Connection] = []
+        self._call: Call | None = None
+        self._connections: dict[Attempt, Connection] = {}
         self._upload: Upload | None = None
         self._reader: Reader | None = None
         self._error: GatewayError | None = None
         self._gone = False
 
-    async def run(self, dispatcher: Dispatcher) -> None:
+    async def run(self, driver: Driver) -> None:
         """Pass the request on, and its response back.
 
         Raises:
             GatewayError: There is no response, or it has broken off.
         """
-        exchange, call = self._exchange, self.call
-        self._dispatcher = dispatcher
+        exchange, settings = self._exchange, self._settings
+        self._driver, self._door = driver, driver.door
         self._lines = self._rules.encode(exchange, exchange.headers)
         self._upgrade = exchange.upgrade is not None and offers_websocket(exchange)
-        if tracing.begin is not None:  # A trace reads the headers, and rewrites them.
-            call.request = messages.parsed_headers(exchange.headers)
-        # The caller sets the pace of an upload, and there is only one body to send. So neither
-        # attempt_timeout nor hedging applies.
-        call.is_upload = self.body.data is None
-        call.deadline = dispatcher.clock() + self._settings.reply_timeout
-        self._scope = scope = trio.CancelScope(deadline=call.deadline)
+        now = self._door.clock()
+        self._scope = scope = trio.CancelScope(deadline=now + settings.reply_timeout)
+        spec = CallSpec(
+            # A trace reads the headers, and rewrites them.
+            None if tracing.begin is None else messages.parsed_headers(exchange.headers),
+            idempotent=exchange.method in settings.idempotent_methods,
+            deadline=now + min(settings.reply_timeout, stated_patience(exchange.headers)),
+            is_upload=self.body.data is None,
+            **self.routing,
+        )
+        self.routing.clear()
+        self._call = call = self._door.enter(spec)
+        del spec
         exchange.call_when_gone(self._abort)
         try:
             with scope:
-                await (self._route_with_upload() if call.is_upload else self._route())
+                await (self._route_with_upload(call) if call.spec.is_upload else self._route(call))
         except ROUTING_ERRORS as error:
             raise from_routing(error) from None
         finally:
-            for connection in self._connections:
+            for connection in self._connections.values():
                 connection.close()
             if self._reader is not None:
                 # This must be outside the scope. Seeing no deadline, the router learns that only
                 # the start of a stream has to fit within reply_timeout.
                 self._reader.finish()
-                dispatcher.leave(call)
+            self._door.leave(call, self._reader.waited if self._reader else None)
             # An upload refers back to this object, and may hold a megabyte until that cycle ends.
             upload, self._upload = self._upload, None
         if not scope.cancelled_caught:
@@ -106,44 +116,37 @@ class ProxiedRequest:
         elif not self._gone:
             raise self._take_error() or self._explain_timeout(upload)
 
-    async def _route_with_upload(self) -> None:
+    async def _route_with_upload(self, call: Call) -> None:
         limit = self._settings.max_request_bytes
         async with open_hidden_nursery() as nursery:
             self._upload = Upload(self._exchange, nursery, limit, self._note_upload, self._abort)
-            await self._route()
+            await self._route(call)
 
-    async def _route(self) -> None:
-        """The one place where a caller's request enters the router.
-
-        It leaves the end of the response, which may be all of it, for ``run`` to send.
-        """
-        dispatcher, call = self._dispatcher, self.call
-        dispatcher.enter(call)
-        reply: Reply[UpstreamResponse] = await dispatcher.send(call, self._attempt)
-        answer = reply.value
+    async def _route(self, call: Call) -> None:
+        """Leave the end of the response, which may be all of it, for ``run`` to send."""
+        frame = Frame(self._driver)
+        reply: Reply[UpstreamResponse] = await self._driver.send(call, frame, self)
+        answer, attempt = reply.value, call.attempt
+        assert attempt is not None
         connection = answer.connection
         self.body.drop()  # A stream may last for minutes.
-        call.prefix = None
-        if len(self._connections) > 1:  # Both attempts of a hedged call have been answered.
-            [loser] = [each for each in self._connections if each is not connection]
-            loser.close()
-            self._connections = [connection]
-        self.status = connection.status
-        if call.attempt is not None:  # A hedge may have been tried last, and lost.
-            self.replica = call.attempt.member.replica.id
+        self.status, self.replica = connection.status, attempt.member.replica.id
         headers = tuple(end_to_end(answer.headers, NOT_FOR_CALLERS))  # Its encoding is cached.
         if self.status == 426:
             headers += tuple(upgrade_demand(answer.headers))
 
         if connection.body_received and self.status != 101:
-            dispatcher.finish(call, reply)
+            seconds = self._door.clock() - attempt.started_at
+            self._door.first_chunk(attempt, seconds, is_last=True)
+            self._door.stream_ended(attempt, seconds)
+            self._door.leave(call)
             body = answer.first + await connection.receive_some()
             self._exchange.start(self.status, headers, length=answer.length)
             self._exchange.write(body)
             self.sent_bytes = len(body)
             return
 
-        self._reader = reader = Reader(dispatcher, call, reply)
+        self._reader = reader = Reader(self._driver, call, frame, answer)
         if self.status == 101:
             await self._tunnel(connection, headers)
         else:
@@ -151,11 +154,12 @@ class ProxiedRequest:
 
     # An attempt
 
-    async def _attempt(
-        self, upstream: Upstream, traced: messages.Headers | None
+    async def open(
+        self, attempt: Attempt, traced: messages.Headers | None
     ) -> Reply[UpstreamResponse]:
         """Send the request to one replica, and wait for the head of its response."""
         exchange, body = self._exchange, self.body.data
+        upstream: Upstream = attempt.member.connection
         self.replica = upstream.id
         lines, has_host = self._rules.encode(exchange, traced.raw) if traced else self._lines
         framing, is_last = (self._upload or self.body).framing(exchange.method)
@@ -166,8 +170,7 @@ class ProxiedRequest:
         except ConnectionFailedError as error:
             if not error.is_local:
                 raise upstream.lost(error) from error
-            if (attempt := self.call.attempt) and attempt.member.connection is upstream:
-                attempt.end_without_verdict()
+            self._door.excuse(attempt)
             detail = "the gateway has no socket left to connect with"
             raise GatewayError(503, "overloaded", detail, private=str(error)) from None
         connection.on_interim, connection.is_last_request = self._pass_interim, is_last
@@ -187,15 +190,18 @@ class ProxiedRequest:
                 raise GatewayError(502, "bad_response", detail) from None
         except BaseException as error:
             if self._upload is not None:
-                await self._end_upload(self._upload, error)
+                await self._end_upload(self._upload, attempt, error)
             connection.close()
             raise
-        self._connections.append(connection)
+        self._connections[attempt] = connection
         if connection.status == 417 and self._upload and self._upload.drop_expect():
             await self._upload.stop()
-            self._connections.pop().close()
-            return await self._attempt(upstream, traced)
+            await self.discard(attempt)
+            return await self.open(attempt, traced)
         return reply
+
+    async def discard(self, attempt: Attempt) -> None:
+        self._connections.pop(attempt).close()
 
     def _pass_interim(self, status: int, headers: Headers) -> None:
         if status != 100:
@@ -220,21 +226,20 @@ class ProxiedRequest:
     def _note_upload(self) -> None:
         """Take note that a part of the body, or its end, has been sent."""
         assert self._upload is not None
-        if not self.status and (attempt := self.call.attempt) is not None:
+        if not self.status and self._call and (attempt := self._call.attempt):
             # The time that the caller takes to send says nothing of the replica's speed.
-            attempt.restart_timing(trio.current_time())
+            self._door.restart_timing(attempt)
         if not (self._upload.is_under_way or self.status):
             self._scope.relative_deadline = self._settings.reply_timeout
         else:
             self._note_movement()
 
-    async def _end_upload(self, upload: Upload, error: BaseException) -> None:
+    async def _end_upload(self, upload: Upload, attempt: Attempt, error: BaseException) -> None:
         """Stop sending to a replica that has not answered. End the request if it cannot go on."""
         await upload.stop()
         if not isinstance(error, Exception):  # The attempt has been cancelled.
-            if upload.awaits_caller and self.call.attempt is not None:
-                # Otherwise a slow caller could get a replica ejected.
-                self.call.attempt.end_without_verdict()
+            if upload.awaits_caller:  # Otherwise a slow caller could get a replica ejected.
+                self._door.excuse(attempt)
         elif upload.can_repeat:
             upload.awaits_caller = upload.is_under_way = False
             self._scope.relative_deadline = self._settings.reply_timeout
@@ -277,7 +282,7 @@ class ProxiedRequest:
         for as long as it is neither early nor more than twice that late.
         """
         seconds = self._settings.stall_timeout
-        due = self._dispatcher.clock() + seconds
+        due = self._door.clock() + seconds
         if not due <= self._scope.deadline <= due + seconds / 16:
             self._scope.deadline = due + seconds / 32
 
@@ -298,8 +303,8 @@ class ProxiedRequest:
         waited = f"within {settings.reply_timeout:g} s (reply_timeout)"
         if upload is not None and upload.awaits_caller:
             return GatewayError(408, "request_timeout", f"none of the body has come {stalled}")
-        if self.call.attempt is None and not self.call.retries:
-            service = self._dispatcher.table.service
+        if self._call and self._call.attempt is None and not self._call.retries:
+            service = self._door.table.service
             return GatewayError(503, "overloaded", f"no replica of {service!r} had room {waited}")
         which = f"it was replica {self.replica!r}"
         if self.status or (upload is not None and upload.is_under_way):

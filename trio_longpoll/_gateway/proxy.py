@@ -4,6 +4,7 @@ import logging
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from hashlib import sha256
 from typing import Any
 
 import trio
@@ -11,10 +12,9 @@ import trio
 from .._http.exchange import Exchange
 from .._http.heads import Headers, find_header
 from .._http.refusal import Refusal
-from .._routing.calls.call import Call
 from .._routing.replica import Replica
-from .._routing.router import Router, dispatcher_of
-from .._routing.tasks.driver import Dispatcher
+from .._routing.router import Router, driver_of
+from .._routing.tasks.driver import Driver
 from . import cors, openai_api
 from .bodies import SMALL_BYTES, BufferBudget, too_large
 from .errors import GatewayError
@@ -45,7 +45,7 @@ class Proxy:
         rules: HeaderRules,
     ) -> None:
         self._routes = routes
-        self._dispatchers = {service: dispatcher_of(each) for service, each in routers.items()}
+        self._drivers = {service: driver_of(each) for service, each in routers.items()}
         self._settings = settings
         self._keys = keys
         self._rules = rules
@@ -54,7 +54,12 @@ class Proxy:
         self._errors = defaultdict[str, int](int)
         self._monitoring = Monitoring(routers, keys, rules, self._statuses, self._errors)
         self._reads_headers = any(
-            [settings.key_header, settings.model_header, settings.priority_header]
+            [
+                settings.key_header,
+                settings.model_header,
+                settings.priority_header,
+                settings.tenant_header,
+            ]
         )
 
     async def handle(self, exchange: Exchange) -> None:
@@ -104,60 +109,67 @@ class Proxy:
             self._rules.check_origin(exchange.headers)
         if exchange.method in ("OPTIONS", "TRACE") and await _answer_last_hop(exchange, request):
             return
-        dispatcher = self._dispatchers[self._routes.find(exchange.path)]
+        driver = self._drivers[self._routes.find(exchange.path)]
         if self._reads_headers:
-            self._take_preferences(exchange, request.call)
+            self._take_preferences(exchange, request.routing)
+        if settings.tenant_header is None and (
+            key := find_header(exchange.headers, b"authorization")
+        ):
+            request.routing["tenant"] = sha256(key.split()[-1]).hexdigest()[:16]
         length, limit = exchange.body_length, settings.max_request_bytes
         if limit is not None and (length or 0) > limit:
             raise too_large(limit)
 
         is_api = settings.openai and openai_api.is_api_path(exchange.path)
         if is_api and openai_api.may_name_a_model(exchange):
-            await self._read_prompt(exchange, request, dispatcher)
-        elif is_api and await self._answer_models(exchange, request, dispatcher):
+            await self._read_prompt(exchange, request, driver)
+        elif is_api and await self._answer_models(exchange, request, driver):
             return
         elif length is not None and length <= SMALL_BYTES:
             await request.body.read(exchange, settings.request_timeout)
-        await request.run(dispatcher)
+        await request.run(driver)
 
     async def _read_prompt(
-        self, exchange: Exchange, request: ProxiedRequest, dispatcher: Dispatcher
+        self, exchange: Exchange, request: ProxiedRequest, driver: Driver
     ) -> None:
         """Read the whole body, since its model may be the last thing in it."""
         limit, limit_name = openai_api.MAX_BODY_BYTES, "the most that is read for its model"
         if (given := self._settings.max_request_bytes) is not None and given < limit:
             limit, limit_name = given, "max_request_bytes"
         await request.body.read(exchange, self._settings.request_timeout, limit, limit_name)
-        call = request.call
-        model, call.prefix = openai_api.read_body(request.body.data or b"")
+        model, request.routing["prefix"] = openai_api.read_body(request.body.data or b"")
         if model is not None:
-            call.model = model
-            call.where = openai_api.holders_of(model, _replicas_of(dispatcher))
+            openai_api.check_model(model, driver.door.table.models)
+            request.routing |= {"model": model, "needs_model": True}
+        request.body.assign_to((driver, model, request.routing.get("tenant")))
 
     async def _answer_models(
-        self, exchange: Exchange, request: ProxiedRequest, dispatcher: Dispatcher
+        self, exchange: Exchange, request: ProxiedRequest, driver: Driver
     ) -> bool:
         if exchange.method not in ("GET", "HEAD"):
             return False
         self._rules.check_host(exchange.headers)
-        service = dispatcher.table.service
-        body = openai_api.describe_models(exchange.path, _replicas_of(dispatcher), service)
+        service = driver.door.table.service
+        body = openai_api.describe_models(exchange.path, _replicas_of(driver), service)
         if body is not None:
             await self._answer(exchange, request, 200, openai_api.JSON, body)
         return body is not None
 
-    def _take_preferences(self, exchange: Exchange, call: Call) -> None:
+    def _take_preferences(self, exchange: Exchange, routing: dict[str, Any]) -> None:
         settings = self._settings
+        fields = {
+            settings.key_header: "key",
+            settings.model_header: "model",
+            settings.tenant_header: "tenant",
+        }
         for name, value in exchange.headers:
-            if name == settings.key_header and value:
-                call.key = value.decode(errors="replace")
-            if name == settings.model_header and value:
-                call.model = value.decode(errors="replace")
+            if name in fields and value:
+                routing[fields[name]] = value.decode(errors="replace")
             if name == settings.priority_header:
                 if not _is_priority(value):
                     detail = f"the header {name.decode()} must be a whole number, such as 1 or -1"
                     raise GatewayError(400, "bad_request", detail)
-                call.priority = int(value)
+                routing["priority"] = int(value)
 
     async def _refuse(
         self, exchange: Exchange, request: ProxiedRequest, error: GatewayError
@@ -192,8 +204,8 @@ class Proxy:
         await exchange.respond(status, headers, body)
 
 
-def _replicas_of(dispatcher: Dispatcher) -> Iterator[Replica]:
-    return (member.replica for member in dispatcher.table.members.values())
+def _replicas_of(driver: Driver) -> Iterator[Replica]:
+    return (member.replica for member in driver.door.table.members.values())
 
 
 async def _answer_last_hop(exchange: Exchange, request: ProxiedRequest) -> bool:

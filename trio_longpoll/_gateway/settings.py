@@ -20,6 +20,7 @@ class GatewaySettings:
     key_header: bytes | None
     model_header: bytes | None
     priority_header: bytes | None
+    tenant_header: bytes | None
     idempotent_methods: frozenset[str]
     reply_timeout: float
     stall_timeout: float

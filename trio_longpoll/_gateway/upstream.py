@@ -23,7 +23,7 @@ from .._http.pool import Pool
 from .._routing.errors import ReplicaUnavailableError
 from .._routing.replica import Replica
 from .._routing.transport import Reply
-from ..transports.http._transport import HTTPConnection, unavailable
+from ..transports.http._transport import HTTPConnection, reply_of, unavailable
 
 #: A private field of ``metadata``, in the records that the gateway makes from DNS. It has the name
 #: that was looked up, which the replica's certificate must match.
@@ -74,7 +74,7 @@ class Upstream(HTTPConnection):
             answer.first = await connection.receive_some()
         if others is not None and not connection.body_received:
             others += 1  # The replica still counts this request.
-        return Reply(answer, others, connection.status >= 500, contended)
+        return reply_of(answer, connection.status, others, contended)
 
     def lost(self, error: ConnectionFailedError) -> ReplicaUnavailableError:
         return unavailable(self.id, error)

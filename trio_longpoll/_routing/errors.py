@@ -41,7 +41,13 @@ class ReplicaDiedError(LongPollError):
 
 
 class NoReplicaError(LongPollError):
-    """No replica could take a call for ``no_replica_timeout``. The message says why."""
+    """No replica could take a call for ``no_replica_timeout``. The message says why.
+
+    Attributes:
+        cause: The same in words that name no replica, to pass on to callers of your own.
+    """
+
+    cause = "no replica is usable"
 
 
 class BackPressureError(LongPollError):

@@ -12,6 +12,7 @@ from .._core.source import Source, backend_of
 from .._core.tasks.alarm import Alarm
 from .._core.tasks.nursery import open_hidden_nursery
 from .callbacks import check_callback
+from .calls.door import Door
 from .calls.placement import Placement
 from .calls.queue import Queue
 from .discovery.connections import Connections
@@ -27,7 +28,7 @@ from .replica import check_service, check_source
 from .replicas.table import Table
 from .router import Router
 from .settings import Settings
-from .tasks.driver import Dispatcher
+from .tasks.driver import Driver
 from .tasks.owner import Owner
 from .tasks.streams import Streams
 from .transport import StreamingTransport, Transport
@@ -167,9 +168,8 @@ async def open_router(
     failure, alarm = FirstFailure(), Alarm()
     owner = Owner(failure.fail)
     table = Table(service, settings, trio.lowlevel.current_clock().current_time, alarm.ring_at)
-    queue = Queue(table, Placement(table, policy, failure.fail, plain))
-    dispatcher = Dispatcher(queue)
-    streams = Streams(dispatcher)
+    door = Door(Queue(Placement(table, policy, plain, failure.fail)))
+    driver = Driver(door)
 
     with failure, closing(Membership(source, table)) as membership:
         async with open_hidden_nursery() as outer:
@@ -180,27 +180,28 @@ async def open_router(
                 async with open_hidden_nursery() as tasks, open_hidden_nursery() as calls:
                     tell = None if on_event is None else partial(owner.post, on_event)
                     table.observer = connections = Connections(table, transport, tasks, tell)
+                    streams = Streams(driver, calls)
                     try:
-                        tasks.start_soon(_keep_time, queue, alarm)
+                        tasks.start_soon(_keep_time, door, alarm)
                         membership.start(tasks)
                         if report:
-                            tasks.start_soon(Reporter(source, queue).run)
+                            tasks.start_soon(Reporter(source, door.queue).run)
                         with trio.move_on_after(OPENING_SECONDS):
                             await connections.wait_tried()
                         with failure.scope:
-                            yield Router(dispatcher, streams, owner, calls, membership.arrived)
+                            yield Router(driver, streams, owner, calls, membership.arrived)
                     finally:
-                        dispatcher.close()
+                        door.close()
                         membership.arrived.set()
                         await streams.aclose()
             finally:
                 owner.close()
 
 
-async def _keep_time(queue: Queue, alarm: Alarm) -> NoReturn:
+async def _keep_time(door: Door, alarm: Alarm) -> NoReturn:
     while True:
         await alarm.sleep_until()
-        due = queue.advance(trio.current_time())
+        due = door.advance(trio.current_time())
         alarm.clear()
         alarm.ring_at(due)
 

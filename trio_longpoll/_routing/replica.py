@@ -65,6 +65,8 @@ class Replica:
         models: What it has loaded, for :class:`ModelAffinity`.
         metadata: Any JSON, for filters and policies of your own.
         version: What it runs, for a service's ``split``.
+        unhealthy: Why it fails its own health check, if it does. It then gets calls only while no
+            healthy replica can take them.
 
     Raises:
         TypeError, ValueError: A field is of the wrong type, empty or out of range.
@@ -79,6 +81,7 @@ class Replica:
     models: tuple[str, ...] = attrs.field(default=(), kw_only=True, converter=_as_models)
     metadata: Any = attrs.field(factory=dict, kw_only=True, hash=False)
     version: str | None = attrs.field(default=None, kw_only=True)
+    unhealthy: str | None = attrs.field(default=None, kw_only=True)
 
     def __attrs_post_init__(self) -> None:
         of = f"of replica {check_text(self.id, 'the id of a replica')!r}"
@@ -89,12 +92,9 @@ class Replica:
         # Bounded, so that sums and ratios of weights stay finite.
         if self.weight != 0 and not math.ulp(1) < self.weight < 1e15:
             raise ValueError(f"the weight {of} must be 0, or from 1e-15 to 1e15, not {self.weight}")
-        if self.node is not None:
-            check_text(self.node, f"the node {of}")
-        if self.zone is not None:
-            check_text(self.zone, f"the zone {of}")
-        if self.version is not None:
-            check_text(self.version, f"the version {of}")
+        for name in "node", "zone", "version", "unhealthy":
+            if (text := getattr(self, name)) is not None:
+                check_text(text, f"the {name} {of}")
 
 
 _OPTIONAL = [field.name for field in attrs.fields(Replica) if field.kw_only]
@@ -113,6 +113,10 @@ def prefix_of(service: str) -> str:
 def to_record(replica: Replica) -> dict[str, Any]:
     record = {name: getattr(replica, name) for name in ("address", *_OPTIONAL)}
     record["models"] = list(replica.models)
+    if replica.unhealthy is not None:
+        # A reader that knows nothing of this field sees a weight of 0, and sends it nothing.
+        record["unhealthy"] = {"reason": replica.unhealthy, "weight": replica.weight}
+        record["weight"] = 0
     return {name: value for name, value in record.items() if value is not None}
 
 
@@ -132,6 +136,10 @@ def from_record(replica_id: str, record: object) -> Replica:
     capacity = fields.get("max_ongoing_requests")
     if isinstance(capacity, float) and capacity.is_integer():  # Some languages have only floats.
         fields["max_ongoing_requests"] = int(capacity)
+    if (check := fields.get("unhealthy")) is not None:
+        if not isinstance(check, Mapping) or "reason" not in check:
+            raise TypeError('its "unhealthy" must be an object with a "reason"')
+        fields["unhealthy"], fields["weight"] = check["reason"], check.get("weight", 1)
     version = fields.pop("version", "")
     if type(version) not in (str, int):  # As a number, 1.10 has become 1.1 before we see it.
         raise TypeError(

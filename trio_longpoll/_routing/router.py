@@ -2,20 +2,20 @@
 
 import math
 from contextlib import AbstractAsyncContextManager
-from functools import partial
 from types import GenericAlias, MappingProxyType
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, final
 
 import trio
 
-from .calls.call import Call, Where, latest_call
+from .calls.call import CallSpec, Where
 from .errors import BackPressureError
 from .protection import check_number
 from .replica import Replica
 from .statistics import ReplicaStatistics, RouterStatistics
 from .tasks.broadcast import broadcast
 from .tasks.chunks import Chunks
-from .tasks.driver import Dispatcher
+from .tasks.driver import Driver
+from .tasks.nesting import latest_call
 from .tasks.owner import Owner
 from .tasks.pending import PendingCall
 from .tasks.reservation import reserve
@@ -45,14 +45,15 @@ class Router(Generic[RequestT, ResponseT, ChunkT]):
 
     def __init__(
         self,
-        dispatcher: Dispatcher,
+        driver: Driver,
         streams: Streams,
         owner: Owner,
         nursery: trio.Nursery,
         membership: trio.Event,
     ) -> None:
-        self._dispatcher = dispatcher
-        self._table = dispatcher.table
+        self._driver = driver
+        self._door = driver.door
+        self._table = driver.door.table
         self._streams = streams
         self._owner = owner
         self._nursery = nursery
@@ -76,10 +77,8 @@ class Router(Generic[RequestT, ResponseT, ChunkT]):
 
         It is ``None`` if that call raised for want of an answer, or was made on another router.
         """
-        call = latest_call.get()
-        if call is None or call.attempt is None or call.attempt.table is not self._table:
-            return None
-        return call.answered_by
+        frame = latest_call.get()
+        return frame.answered_by if frame and frame.router is self._driver else None
 
     async def call(
         self,
@@ -91,6 +90,7 @@ class Router(Generic[RequestT, ResponseT, ChunkT]):
         idempotent: bool = False,
         priority: int = 0,
         prefix: str | None = None,
+        tenant: str | None = None,
     ) -> ResponseT:
         """Send a request to one replica, waiting for a free slot, and return its response.
 
@@ -105,6 +105,7 @@ class Router(Generic[RequestT, ResponseT, ChunkT]):
             priority: While calls wait, a higher one goes first and is turned away last.
             prefix: The request's text, such as a prompt: a preference for the replica that was
                 sent the longest start of it.
+            tenant: Whose call it is. While calls wait, tenants share the slots evenly.
 
         Raises:
             BackPressureError: Too many calls are waiting; or, with ``fail_fast``, this one could
@@ -116,10 +117,8 @@ class Router(Generic[RequestT, ResponseT, ChunkT]):
             trio.ClosedResourceError: The router has closed, before the call or during it.
             Exception: The application's error, from the transport.
         """
-        call = self._dispatcher.enter(
-            Call(request, key, model, where, idempotent, priority, prefix)
-        )
-        response: ResponseT = await self._dispatcher.send(call)
+        spec = CallSpec(request, key, model, where, idempotent, priority, prefix, tenant)
+        response: ResponseT = await self._driver.call(self._door.enter(spec))
         return response
 
     def submit(
@@ -133,6 +132,7 @@ class Router(Generic[RequestT, ResponseT, ChunkT]):
         idempotent: bool = False,
         priority: int = 0,
         prefix: str | None = None,
+        tenant: str | None = None,
     ) -> PendingCall[ResponseT]:
         """Like :meth:`call`, but in the background. The call has its place when this returns.
 
@@ -142,16 +142,16 @@ class Router(Generic[RequestT, ResponseT, ChunkT]):
         Raises:
             BackPressureError: The call is turned away at once. Later errors come with the result.
         """
-        self._dispatcher.guard.check()
+        self._door.guard.check()
         check_number(deadline, "deadline", -math.inf)
-        call = self._dispatcher.enter(
-            Call(request, key, model, where, idempotent, priority, prefix, deadline)
-        )
+        spec = CallSpec(request, key, model, where, idempotent, priority, prefix, tenant, deadline)
+        call = self._door.enter(spec)
         if isinstance(call.error, BackPressureError):
-            self._table.totals.failures += 1
-            self._dispatcher.leave(call)
-            raise call.error
-        return PendingCall(self._dispatcher, call, self._owner, self._nursery)
+            try:
+                self._door.begin(call)
+            finally:
+                self._door.leave(call)
+        return PendingCall(self._driver, call, deadline, self._owner, self._nursery)
 
     def stream(
         self,
@@ -163,6 +163,7 @@ class Router(Generic[RequestT, ResponseT, ChunkT]):
         idempotent: bool = False,
         priority: int = 0,
         prefix: str | None = None,
+        tenant: str | None = None,
     ) -> AbstractAsyncContextManager[Chunks[ChunkT]]:
         """Like :meth:`call`, but give the reply as a channel, in an ``async with`` block.
 
@@ -172,7 +173,8 @@ class Router(Generic[RequestT, ResponseT, ChunkT]):
         Raises:
             TypeError: The transport cannot stream.
         """
-        return self._streams.open(Call(request, key, model, where, idempotent, priority, prefix))
+        spec = CallSpec(request, key, model, where, idempotent, priority, prefix, tenant)
+        return self._streams.open(spec)
 
     def reserve(
         self,
@@ -182,6 +184,7 @@ class Router(Generic[RequestT, ResponseT, ChunkT]):
         where: Where | None = None,
         priority: int = 0,
         prefix: str | None = None,
+        tenant: str | None = None,
     ) -> AbstractAsyncContextManager[Replica]:
         """Hold a slot for the length of an ``async with`` block, to call a replica by yourself.
 
@@ -189,8 +192,10 @@ class Router(Generic[RequestT, ResponseT, ChunkT]):
         errors, the router acts on it as usual, but lets it through and repeats nothing. The block
         is the attempt, so ``attempt_timeout`` bounds it, and it must then nest like a cancel scope.
         """
-        make_call = partial(Call, None, key, model, where, priority=priority, prefix=prefix)
-        return reserve(self._dispatcher, make_call)
+        spec = CallSpec(
+            None, key, model, where, False, priority, prefix, tenant, is_reservation=True
+        )
+        return reserve(self._driver, spec)
 
     async def broadcast(
         self, request: RequestT, *, where: Where | None = None
@@ -204,7 +209,7 @@ class Router(Generic[RequestT, ResponseT, ChunkT]):
         Raises:
             NoReplicaError: No membership came within ``no_replica_timeout``.
         """
-        return await broadcast(self._dispatcher, Call(request, where=where), self._membership)
+        return await broadcast(self._driver, CallSpec(request, where=where), self._membership)
 
     def statistics(self) -> RouterStatistics:
         """Return counts for monitoring and debugging. This works from any thread."""
@@ -216,7 +221,7 @@ class Router(Generic[RequestT, ResponseT, ChunkT]):
             for id, member in self._table.members.copy().items()
         }
         return RouterStatistics(
-            queued=len(self._dispatcher.queue.waiting),
+            queued=self._door.queue.length,
             in_flight=self._table.in_flight,
             replicas=MappingProxyType(replicas),
             calls=totals.calls,
@@ -232,9 +237,9 @@ class Router(Generic[RequestT, ResponseT, ChunkT]):
         )
 
 
-def dispatcher_of(router: Router[Any, Any, Any]) -> Dispatcher:
+def driver_of(router: Router[Any, Any, Any]) -> Driver:
     """The private half of a router, for the rest of the package."""
-    return router._dispatcher  # noqa: SLF001
+    return router._driver  # noqa: SLF001
 
 
 async def wait_for_membership(router: Router[Any, Any, Any]) -> None:

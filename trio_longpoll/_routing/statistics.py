@@ -10,7 +10,9 @@ import attrs
 
 from .replica import Replica
 
-State: TypeAlias = Literal["connecting", "usable", "unavailable", "draining", "ejected"]
+State: TypeAlias = Literal[
+    "connecting", "usable", "unhealthy", "unavailable", "draining", "ejected"
+]
 
 BOUNDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0)
 
@@ -39,9 +41,9 @@ class ReplicaStatistics:
 
     Attributes:
         replica: Its record.
-        state: ``"usable"``, or why it gets no calls: ``"connecting"``, ``"unavailable"``,
-            ``"draining"`` (also when drained, or with no weight or no share of a split) or
-            ``"ejected"``.
+        state: ``"usable"``; ``"unhealthy"``, if it gets calls only for want of a better one; or
+            why it gets none: ``"connecting"``, ``"unavailable"``, ``"ejected"`` or ``"draining"``
+            (also when drained, or with no weight or no share of a split).
         in_flight: The slots that this router holds on it.
         queue_length: The requests from all routers that it last reported; ``None`` if unknown.
     """
@@ -85,7 +87,7 @@ class RouterStatistics:
     ejections: int
     queue_wait: Histogram
     latency: Histogram
-    hedges: int = 0
+    hedges: int
 
 
 @attrs.define
@@ -98,9 +100,6 @@ class Buckets:
     def add(self, seconds: float) -> None:
         self.counts[bisect_left(BOUNDS, seconds)] += 1
         self.sum += seconds
-
-    def add_zero(self) -> None:
-        self.counts[0] += 1
 
     def freeze(self) -> Histogram:
         counts = list(accumulate(self.counts.copy()))

@@ -14,7 +14,7 @@ Chunk_co = TypeVar("Chunk_co", covariant=True)
 
 
 @final
-@attrs.frozen
+@attrs.frozen(slots=False)  # A frozen class with slots takes twice as long to make.
 class Reply(Generic[Response_co]):
     """A replica's answer, as a transport hands it to the router.
 
@@ -27,12 +27,18 @@ class Reply(Generic[Response_co]):
             it, and it counts towards the replica's ejection.
         contended: The replica has turned a request away, for want of a slot, since its last reply.
             The router then leaves a slot to other routers now and again.
+        overloaded: The answer says "too many requests", as HTTP 429 and 503 do. The replica may be
+            given fewer calls, and an idempotent call may go to another.
+        rejected: The answer blames the request, as other HTTP 4xx do. It ejects no replica, and
+            does not count as a quick reply.
     """
 
     value: Response_co
     queue_length: int | None = None
     failed: bool = False
     contended: bool = False
+    overloaded: bool = False
+    rejected: bool = False
 
 
 class Connection(Protocol[Request_contra, Response_co]):
@@ -45,7 +51,8 @@ class Connection(Protocol[Request_contra, Response_co]):
 
     To serve :meth:`Router.stream`, it also needs the method of :class:`StreamingConnection`.
     If it has a synchronous ``update_replica(replica)``, that is given each later record. If it has
-    ``is_fault(error)``, an application's error for which that is true counts as a failed reply.
+    ``is_fault(error)``, an application's error for which that is true counts as a failed reply,
+    and likewise with ``is_overload(error)`` as an overloaded one.
     """
 
     async def call(self, request: Request_contra, /) -> Reply[Response_co]:

@@ -6,6 +6,7 @@ from contextlib import aclosing, asynccontextmanager
 from typing import Any, Generic, TypeAlias, TypeVar, final
 from weakref import WeakValueDictionary
 
+import attrs
 import trio
 
 from .._core.tasks.nursery import open_hidden_nursery
@@ -95,7 +96,8 @@ class _Connection:
         if not isinstance(response, Reply):
             return self._reply(response)
         if response.queue_length is None:
-            return self._reply(response.value, response.failed)
+            _, queue_length, contended = self._gate.report_reply()
+            return attrs.evolve(response, queue_length=queue_length, contended=contended)
         return response
 
     @asynccontextmanager
@@ -113,9 +115,9 @@ class _Connection:
                     raise chunks.error
                 yield self._reply(chunks)
 
-    def _reply(self, value: Any, failed: bool = False) -> Reply[Any]:
+    def _reply(self, value: Any) -> Reply[Any]:
         _, queue_length, contended = self._gate.report_reply()
-        return Reply(value, queue_length, failed, contended)
+        return Reply(value, queue_length, False, contended)
 
     def _handler(self) -> Callable[[Any], Any]:
         try:

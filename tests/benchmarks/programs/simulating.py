@@ -30,7 +30,7 @@ COSTS = {
 
 
 def simulate(scenario, seed, **arguments):
-    """Run one of the scenarios below, repeatably."""
+    """Run a scenario, or the one below that has this name, repeatably."""
     # trio shuffles the tasks of each turn. These are its hooks for doing so repeatably.
     scheduler = trio._core._run
     before = scheduler._ALLOW_DETERMINISTIC_SCHEDULING, random.getstate()
@@ -38,7 +38,7 @@ def simulate(scenario, seed, **arguments):
     scheduler._r.seed(seed)
     random.seed(f"router {seed}")
     try:
-        main = partial(globals()[scenario], random.Random(seed), **arguments)
+        main = partial(globals().get(scenario, scenario), random.Random(seed), **arguments)
         return trio.run(main, clock=trio.testing.MockClock(autojump_threshold=0))
     finally:
         scheduler._ALLOW_DETERMINISTIC_SCHEDULING = before[0]

@@ -173,7 +173,7 @@ class Run:
                 await trio.sleep(1)
             self.log("recovered", trio.current_time() - began)
             assert statistics.queued == 0
-        await trio.sleep(CAPACITY * 5)  # A refused router takes each slot back after 5 s at most.
+        await trio.sleep(15)  # Refusals and learned limits hold slots back for less than this.
         for entrance in self.callers.entrances:
             calls = await self.callers.burst(entrance, REPLICAS * CAPACITY)
             answers = Counter(call.answered_by for call in calls)

@@ -1,4 +1,4 @@
-"""Keeping a server listed while its check passes."""
+"""Keeping a server listed, and marked as unhealthy while its check fails."""
 
 import logging
 import math
@@ -76,17 +76,19 @@ class ServerListing:
         return self._registrar.snapshot_id
 
     async def follow(self, checker: Checker) -> None:
-        """List the server whenever it is well. Follow this with ``confirm_removal``."""
+        """List the server once it is well. Follow this with ``confirm_removal``."""
         await checker.wait_until_well()
-        async with open_hidden_nursery() as watching:
-            watching.start_soon(self._watch_for_losses)
+        # Other tasks write, so that a slow source delays no check, nor a slow check a write.
+        async with open_hidden_nursery() as nursery:
+            nursery.start_soon(self._watch_for_losses)
+            nursery.start_soon(self._stay_listed)
             while True:
-                # Two tasks, so that a slow source delays no check, nor a slow check a write.
-                async with open_hidden_nursery() as nursery:
-                    nursery.start_soon(self._stay_listed)
-                    logger.warning("the check fails: %s", await checker.wait_until_sick())
-                await self.confirm_removal()
+                trouble = await checker.wait_until_sick()
+                logger.warning("the check fails, so %r is unhealthy: %s", self.replica.id, trouble)
+                self._registrar.replace(attrs.evolve(self.replica, unhealthy=trouble[:200]))
                 await checker.wait_until_well()
+                logger.info("the check passes, so %r is healthy again", self.replica.id)
+                self._registrar.replace(self.replica)
 
     async def confirm_removal(self) -> bool:
         """See that the record is gone, and log and return whether it is.

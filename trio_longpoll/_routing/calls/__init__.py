@@ -1,1 +1,1 @@
-"""A call from its start to its end: the queue, the attempts, and the callbacks."""
+"""The synchronous core of a router: its door, its queue, and the choice of a slot."""

@@ -1,4 +1,4 @@
-"""Finding a call a slot, or the reason why there is none.
+"""Finding a call its pool and its replica, or the reason why there is none.
 
 A call *starves* while waiting cannot be expected to help it: no replica that it may use is usable,
 or the policy turns them all down although they are idle. Starving has a time limit; waiting for a
@@ -12,141 +12,171 @@ from collections.abc import Callable, Sequence
 import attrs
 
 from ..errors import NoReplicaError, ReplicaUnavailableError
+from ..policies.hashing import digest, score
 from ..policies.policy import Candidate, Policy
 from ..policies.roster import free_among
-from ..replicas.attempt import Attempt
 from ..replicas.member import Member
+from ..replicas.pool import Pool
 from ..replicas.table import Table
 from .call import Call
-from .split import narrow_to_version
+
+#: Multiples of this spread more evenly than random draws, so even a few calls keep a split.
+_GOLDEN_RATIO = 0.6180339887498949
+
+#: How well a pool suits a call, the best first.
+GOOD, AVOIDED, UNHEALTHY, EMPTY = range(4)
 
 
 @attrs.define(eq=False)
 class Placement:
-    """Owns the policy. Choosing a replica and taking its slot are one step."""
+    """The policy, and all that narrows its choice."""
 
     table: Table
     policy: Policy
-    #: Told of an exception from the policy.
-    on_failure: Callable[[Exception], object]
     #: What ``policy`` comes down to for a call with no preferences.
     plain_policy: Policy
+    #: Told of an exception from the policy.
+    on_failure: Callable[[Exception], object]
     #: Where this router starts in a split. It is random, so that routers which start together do
     #: not all send their first calls to the same version.
     _split_offset: float = attrs.Factory(random.random)
 
-    def place(self, call: Call, now: float) -> bool:
-        """Give a call an attempt, or an error. False if it has to wait."""
-        table = self.table
-        member: Member | None = call.only
-        if member is not None:
-            if not member.reachable:
-                return False
-        elif not table.roster.free:
-            return False
-        else:
-            is_picky = call.where is not None or call.avoid or table.split
-            candidates = self._eligible(call) if is_picky else table.roster
-            if call.lost:  # A probe may have restored those already, and they may lose it again.
-                others = [each for each in candidates if each not in call.lost]
-                candidates = others if free_among(others) else candidates
-            if (member := self._choose(call, candidates)) is None:
-                return call.error is not None
-        if not member.available:
-            return False
-        table.take(member, now)
-        if now == call.since:
-            table.totals.queue_wait.add_zero()
-        else:
-            table.totals.queue_wait.add(now - call.since)
-        call.attempt = Attempt(table, member, now, table.attempts)
-        return True
+    def pool_of(self, call: Call) -> Pool:
+        """The pool that a call waits for.
 
-    def place_beside(self, call: Call, busy: Member, now: float) -> Attempt | None:
-        """Make a further attempt for a call, if a member other than ``busy`` has a slot for it."""
-        others = [each for each in self._eligible(call, (busy,)) if each is not busy]
-        member = self._choose(call, others)
-        call.error = None  # The first attempt can still answer.
-        if member is None or not member.available:
+        Under a split, its version follows from the call alone, and not from who has a free slot. So
+        a fast version cannot take over the calls of a slow one. A version with nothing to offer
+        gives its share to the others.
+        """
+        table, spec = self.table, call.spec
+        model = spec.model if spec.needs_model else None
+        if table.split is None or spec.only is not None:
+            return table.pool(model, None)
+        pools = {name: table.pool(model, name) for name, share in table.split.items() if share}
+        ranks = {name: self._eligible(call, pool)[0] for name, pool in pools.items()}
+        best = min(ranks.values())
+        shares = {name: table.split[name] for name in pools if ranks[name] == best}
+        if spec.key is not None:
+            # Hashed apart from the choice of a replica, which could share a name with a version.
+            key = digest(f"version of {spec.key}")
+            return pools[max(shares, key=lambda name: score(key, name, shares[name]))]
+        point = (self._split_offset + call.number * _GOLDEN_RATIO) % 1 * sum(shares.values())
+        for name in shares:
+            if (point := point - shares[name]) < 0:
+                break
+        return pools[name]
+
+    def choose(self, call: Call, pool: Pool) -> Member | None:
+        """A member with a free slot. With None the call has to wait, or has been given an error."""
+        if call.is_plain:
+            if not pool.candidates.free:
+                return None
+            return self._ask(self.plain_policy, call, pool.candidates)
+        if (only := call.spec.only) is not None:
+            return only if only.reachable and only.available else None
+        if not (pool.healthy.free or pool.unhealthy.free):
             return None
-        self.table.take(member, now)
-        return Attempt(self.table, member, now, self.table.attempts)
+        candidates = self._eligible(call, pool)[1]
+        if call.tried and free_among(others := [c for c in candidates if c not in call.tried]):
+            candidates = others
+        member = self._ask(self.policy, call, candidates) if free_among(candidates) else None
+        # A key or a prefix would keep its calls on a failing replica. No other would then get the
+        # chance to do better with them, which is what shows whose fault it is.
+        run = member and member.health.run
+        if run and run.wants_second_opinion and call.spec.tenant in run.tenants:
+            run.wants_second_opinion = False
+            if free_among(others := [each for each in candidates if each is not member]):
+                return self._ask(self.policy, call, others) or member
+        return member
+
+    def choose_other(self, call: Call, member: Member) -> tuple[Member, Pool] | None:
+        """A healthy member that has a free slot, for a call that is on this one now."""
+        avoid, call.avoid = call.avoid, (*call.avoid, member)
+        rank, candidates = self._eligible(call, pool := self.pool_of(call))
+        is_worth_asking = rank == GOOD and free_among(candidates)
+        other = self._ask(self.policy, call, candidates) if is_worth_asking else None
+        call.avoid, call.error = avoid, None  # Its present attempt can still answer.
+        return None if other is None else (other, pool)
+
+    def has_other(self, call: Call, member: Member) -> bool:
+        """Like ``choose_other``, but a busy one counts."""
+        avoid, call.avoid = call.avoid, (*call.avoid, member)
+        rank, _ = self._eligible(call, self.pool_of(call))
+        call.avoid, call.error = avoid, None
+        return rank == GOOD
 
     def rules_out(self, call: Call, member: Member) -> bool:
-        """Whether a call has a filter, and this member has no slot that passes it."""
+        """Whether a call's filter turns down this member."""
         try:
-            return call.where is not None and not (member.available and call.where(member.replica))
+            return call.spec.where is not None and not call.spec.where(member.replica)
         except Exception:
-            return False  # ``place`` meets the error again, and ends the call with it.
+            return False  # ``choose`` meets the error again, and ends the call with it.
 
-    def assign_version(self, call: Call) -> None:
-        """Work out which version a call is to wait for, if there is a split."""
-        if self.table.split is not None and call.only is None:
-            self._eligible(call)
-
-    def starves(self, call: Call) -> bool:
+    def starves(self, call: Call, pool: Pool) -> bool:
         """Whether a waiting call starves. One for a member that is gone gets its error here."""
-        if (only := call.only) is None:
-            return all(each.available and not each.in_flight for each in self._eligible(call))
+        if (only := call.spec.only) is None:
+            return all(c.available and not c.in_flight for c in self._eligible(call, pool)[1])
         if only.health.outage is not None or not only.listed:
             why = only.health.outage or "it was removed"
             call.error = ReplicaUnavailableError(f"replica {only.replica.id!r}: {why}", False)
         return only.connection is None
 
-    def no_replica(self, call: Call) -> NoReplicaError:
+    def no_replica(self, call: Call | None = None) -> NoReplicaError:
         table = self.table
-        seconds = table.settings.no_replica_timeout
-        return NoReplicaError(
-            f"no usable replica of {table.service!r} for {seconds:g} s: {self._explain(call)}"
+        cause, detail = self._explain(call)
+        error = NoReplicaError(
+            f"no usable replica of {table.service!r} for {table.settings.no_replica_timeout:g} s: "
+            f"{cause}{detail}"
         )
+        error.cause = cause
+        return error
 
-    def _choose(self, call: Call, candidates: Sequence[Candidate]) -> Member | None:
-        is_all = candidates is self.table.roster
-        if not (is_all or free_among(candidates)):
-            return None
+    def _ask(self, policy: Policy, call: Call, candidates: Sequence[Candidate]) -> Member | None:
         try:
-            policy = self.plain_policy if call.is_plain else self.policy
-            chosen = policy.choose(candidates, call)
-            if chosen is None or (
-                type(chosen) is Member
-                and chosen.usable
-                and chosen.table is self.table
-                and (is_all or chosen in candidates)
-            ):
-                return chosen
-            raise TypeError(f"{self.policy!r} chose {chosen!r}, which is no candidate")
+            chosen = policy.choose(candidates, call.spec)
+            if chosen is None:
+                return None
+            if type(chosen) is not Member or chosen not in candidates:
+                raise TypeError(f"{self.policy!r} chose {chosen!r}, which is no candidate")
+            return chosen if chosen.slots.taken < chosen.slots.limit else None
         except Exception as error:
             call.error = error
             self.on_failure(error)
             return None
 
-    def _eligible(self, call: Call, also_avoid: tuple[Member, ...] = ()) -> Sequence[Candidate]:
-        candidates: Sequence[Candidate] = self.table.roster
-        if call.where is not None:
+    def _eligible(self, call: Call, pool: Pool) -> tuple[int, Sequence[Candidate]]:
+        """The best members of a pool that a call may use, and how good those are."""
+        where = call.spec.where
+        for rank, roster in (GOOD, pool.healthy), (UNHEALTHY, pool.unhealthy):
             try:
-                candidates = [each for each in candidates if call.where(each.replica)]
+                found = roster if where is None else [c for c in roster if where(c.replica)]
             except Exception as error:
                 call.error = error
-                return ()
-        if avoid := call.avoid + also_avoid:
-            candidates = [each for each in candidates if each not in avoid] or candidates
-        if self.table.split is None:
-            call.version = None
-            return candidates
-        return narrow_to_version(candidates, self.table.split, call, self._split_offset)
+                break
+            if call.avoid and (others := [each for each in found if each not in call.avoid]):
+                return rank, others
+            if found:
+                return max(rank, AVOIDED) if call.avoid else rank, found
+        return EMPTY, ()
 
-    def _explain(self, call: Call) -> str:
+    def _explain(self, call: Call | None) -> tuple[str, str]:
+        """The cause, in words that name no replica and so are fit for any caller; and the rest."""
         table = self.table
-        if not table.known:
-            return "the source has not yet said which there are; check that it can be reached"
+        if call is None or table.snapshot_id is None:
+            return "the source has not yet said which there are", "; check that it can be reached"
         if not table.members:
-            return f"none is listed under 'replicas/{table.service}/'; check the service's name"
-        if call.only is None and self._eligible(call):
-            return f"the policy, {self.policy!r}, chose none of them"
-        members = table.members.values()
-        if table.split and not any(table.split.get(m.replica.version or "") for m in members):
-            return "the split gives a share only to versions that no replica has"
-        states = Counter("ruled out by `where`" if m.usable else m.state for m in members)
+            for id, problem in table.malformed.items():
+                return "every record is malformed", f" ({id!r}: {problem})"
+            return "none is listed", f" under 'replicas/{table.service}/'; check the service's name"
+        pool, split = self.pool_of(call), table.split
+        if call.spec.only is None and self._eligible(call, pool)[1]:
+            return "the policy chose none of them", f" ({self.policy!r})"
+        members = [m for m in table.members.values() if Pool(pool.model).admits(m.replica)]
+        if not members:
+            return "none has the model", f" {call.spec.model!r}"
+        if split and not any(split.get(m.replica.version or "") for m in members):
+            return "the split gives a share only to versions that no replica has", ""
+        states = Counter("ruled out by `where`" if m.pools else m.state for m in members)
         summary = ", ".join(f"{count} {state}" for state, count in states.items())
         outages = (f" ({m.replica.id!r}: {m.health.outage})" for m in members if m.health.outage)
-        return f"of {len(members)} listed, {summary}{next(outages, '')}"
+        return f"of {len(members)} listed, {summary}", next(outages, "")

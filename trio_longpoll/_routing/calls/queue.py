@@ -1,130 +1,266 @@
-"""The waiting queue, which gives slots to calls, or turns them away. It is synchronous.
+"""The queue, which gives slots to calls, or turns them away.
+
+Calls wait in *lanes*, one for each pool, tenant and priority. A freed slot goes to the highest
+priority, and within that to the lane that holds the fewest slots, so waiting tenants share the slot
+time evenly. A full queue turns away a call of the pool, and then the tenant, that has most in it.
 
 Between steps, every waiting call has been offered the free slots and has turned them down. So a
 new call may take a free slot without looking at the queue, and one that waits for a busy replica
-holds up no other. The exception is while ``table.changed`` is set; then a review comes first.
+holds up no other. The exception is while the table has news; then that is served first.
 """
 
+import heapq
 import math
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterable
 from functools import partial
-
-import attrs
 
 from ..errors import BackPressureError
 from ..replicas import ejection
 from ..replicas.attempt import Attempt
 from ..replicas.member import Member
-from ..replicas.table import Table
+from ..replicas.pool import Pool
+from ..replicas.speed import REPLIES
+from ..settings import Settings
 from .call import Call
-from .lane import Line
+from .lane import Lane
 from .placement import Placement
 
 #: Waiting calls are offered again this often, for policies and filters that change their minds.
 REVIEW_SECONDS = 0.5
-#: How many calls may wait for the first membership, however small ``max_queued_requests`` is.
-ROOM_AT_START = 1024
-#: The weight of each new sample in the moving average of how long a slot is held.
-SMOOTHING = 1 / 16
+#: Such a review runs filters about this many times at most, and leaves other calls to the next.
+REVIEW_FILTERS = 10_000
+
+_NO_TIME = "this call would not finish by its deadline (fail_fast)"
 
 
-@attrs.define(eq=False)
 class Queue:
-    """Owns the admission of calls to the line, and their way out of it."""
+    """The lanes, and the ways into and out of them."""
 
-    table: Table
-    placement: Placement
-    waiting: Line = attrs.Factory(lambda self: Line(self.table.durations), takes_self=True)
-    _review_at: float = math.inf
-    #: Calls let in beyond the limit, oldest first, because more slots were expected: no membership
-    #: had come, or replicas were still being connected. If the slots fail to come, they are shed.
-    _beyond_limit: dict[Call, None] = attrs.Factory(dict)
-    #: The moving average of how long a slot is held, as seen while calls wait.
-    _held_seconds: float = 0.0
+    def __init__(self, placement: Placement) -> None:
+        self.placement = placement
+        self.table = table = placement.table
+        self.length = 0
+        #: Nearly all calls are in this one, so it always exists.
+        self._main_lane = Lane(table.everyone, None, 0)
+        self._lanes = {_key_of(self._main_lane): self._main_lane}
+        self._waiting: dict[Lane, None] = {}
+        self._review_at = math.inf
+        self._reviews = 0
+        #: Calls let in beyond the limit, oldest first, because more slots were expected: no
+        #: membership had come, or replicas were being connected. They are shed if none come.
+        self._beyond_limit: dict[Call, None] = {}
 
     def try_enter(self, call: Call, now: float) -> bool:
         """Give a new call a slot or an error, if it need not wait."""
-        table = self.table
-        if table.changed and (self.waiting or table.ejected):
-            self._review(now)
-        return self.placement.place(call, now)
+        table, spec = self.table, call.spec
+        if table.split or spec.tenant is not None or spec.priority or spec.needs_model:
+            pool = self.placement.pool_of(call)
+            if table.changed or table.widened:
+                self.serve_news(now)
+            call.lane = self._lane_for(call, pool)
+        else:
+            if table.changed or table.widened:
+                self.serve_news(now)
+            call.lane = self._main_lane
+        return self._place(call, now)
 
     def join(self, call: Call, now: float) -> None:
-        """Give a new call a place in the line, or turn it away."""
-        settings = self.table.settings
-        if settings.fail_fast and now + self._expected_wait(call) > self.waiting.hopeless_at(call):
+        """Give a new call a place in its lane, or turn it away."""
+        settings, lane = self.table.settings, call.lane
+        if settings.fail_fast and now + self._expected_wait(call, now) > lane.hopeless_at(call):
             self._turn_away(call, _NO_TIME)
-            return
-        if len(self.waiting) >= self._room():
-            self.placement.assign_version(call)
-            if (displaced := self.waiting.displaced_by(call)) is None:
-                self._turn_away(call, self._no_room())
-                return
-            outranked = displaced.priority < call.priority
-            newcomer = "a higher priority" if outranked else "a less crowded version"
-            self.shed(displaced, f"{self._no_room()}, and one of {newcomer} has come")
-        elif len(self.waiting) >= settings.max_queued_requests:
-            self._beyond_limit[call] = None
-        self._enqueue(call, now)
+        elif self.length < self._room():
+            if self.length >= settings.max_queued_requests:
+                self._beyond_limit[call] = None
+            self._enqueue(call, now)
+        elif (crowded := self._most_crowded(lane, now)) is None:
+            self._turn_away(call, self._no_room())
+        else:
+            whose = "a higher priority" if crowded.priority < lane.priority else "a better claim"
+            why = f"{self._no_room()}, and one with {whose} has come"
+            self._enqueue(call, now)
+            self._shed(crowded.last_in_turn(now), why)
 
     def reenter(self, call: Call, now: float) -> None:
         """Free a call's slot, and put the call back in its place to wait for another."""
-        assert call.attempt is not None
-        call.attempt.release(now)
+        attempt = call.attempt
+        assert attempt is not None
+        self._vacate(call, attempt, now)
         call.attempt, call.since = None, now
-        if self.waiting or not self.try_enter(call, now):
+        call.is_plain &= not (call.tried or call.avoid)
+        self._rehome(call)
+        if self.length or not self._place(call, now):
             self._enqueue(call, now)
-            self._serve(now)
+            self._serve([call.lane], now)
+        self.serve(attempt.member, now)
 
-    def shed(self, call: Call, why: str = "") -> None:
-        """Turn a call away, if it still waits."""
-        if self.waiting.discard(call):
-            self._turn_away(call, why or _NO_TIME)
-
-    def leave(self, call: Call, now: float) -> None:
-        """End a call: free its slot, or give up its place. Doing so twice is harmless."""
-        self._beyond_limit.pop(call, None)
-        if call.attempt is not None:
-            self.release(call.attempt, now)
+    def leave(self, call: Call, now: float, *, gave_up: bool) -> None:
+        """End a call: free its slot and pass it on, or give up its place."""
+        lane, attempt = call.lane, call.attempt
+        if attempt is None:
+            gave_up &= self._dequeue(call)
         else:
-            self.waiting.discard(call)
+            self._vacate(call, attempt, now)
+        had_to_wait = attempt is None or attempt.started_at > call.began_at
+        if gave_up and had_to_wait and now < call.deadline:
+            lane.note_leaver(now - call.began_at, now)
+        if lane is not self._main_lane:
+            self._retire(lane)
+        if self.length and attempt is not None:
+            seconds = now - attempt.started_at
+            lane.used_seconds += seconds
+            attempt.pool.held_seconds += (seconds - attempt.pool.held_seconds) / REPLIES
+            self.serve(attempt.member, now)
+
+    def take(self, call: Call, member: Member, pool: Pool, now: float) -> Attempt:
+        """Take a slot, in the same step as its replica was chosen."""
+        table, spec, history = self.table, call.spec, pool.history
+        if spec.model in table.models and not spec.needs_model:
+            history = table.pool(spec.model, pool.version).history
+        elif spec.where is not None and len(member.replica.models) == 1:
+            history = table.pool(member.replica.models[0], pool.version).history
+        ahead = member.slots.taken
+        if ahead == member.streams:
+            member.asked_at = now
+        elif now - member.heard_at > history.baseline.long < now - member.asked_at:
+            silence = now - max(member.heard_at, member.asked_at)
+            member.speed.takes_at_least(history.baseline, silence)
+        if now > member.limit.lapses_at:
+            member.limit.lift()
+            table.apply_limit(member)
+        table.take(member)
+        pool.in_flight += 1
+        pool.started += 1
+        if now > member.reported.stale_at:
+            table.refresh(member, now)
+        ahead += member.limit.abandoned
+        waited = 0 if call.attempt else now - call.since  # A hedge has not waited.
+        return Attempt(member, pool, history, spec.tenant, now, waited, ahead, table.attempts)
 
     def release(self, attempt: Attempt, now: float) -> None:
-        """Free an attempt's slot, and pass it on."""
-        if attempt.release(now) and (self.waiting.timely or self.waiting.late):
-            self._held_seconds += (now - attempt.started_at - self._held_seconds) * SMOOTHING
-            self._serve(now, attempt.member)
+        """Free an attempt's slot. Follow this with ``serve``."""
+        attempt.released_at = now
+        attempt.pool.in_flight -= 1
+        attempt.member.streams -= attempt.is_streaming
+        self.table.release(attempt.member)
 
-    def advance(self, now: float) -> float:
-        """Do what is due, and return when to do so next."""
-        table = self.table
-        table.timers.run(now)
-        if self._review_at <= now:
+    def serve(self, member: Member, now: float) -> None:
+        """Give a member's free slots to waiting calls."""
+        if self.table.changed:
             self._review(now)
-        else:
-            self._serve(now)
-        return now if table.changed else min(self._review_at, table.timers.next_due())
+        elif self.length:
+            self._serve([each for each in self._waiting if each.pool in member.pools], now, member)
+
+    def serve_news(self, now: float) -> float:
+        """Act on the table's news and on what is due, and return when to look again."""
+        table = self.table
+        if table.changed or self._review_at <= now:
+            self._review(now)
+        while table.widened:
+            self.serve(table.widened.pop(), now)
+        return self._review_at
 
     def close(self, error: Callable[[], BaseException]) -> None:
-        waiting, self.waiting = self.waiting, Line(self.table.durations)
-        for call in waiting:
-            call.error = error()
-            call.end_wait()
+        for lane in list(self._waiting):
+            for call in lane.timely + lane.late:
+                call.error = error()
+                self._end_wait(call)
+
+    # Lanes
+
+    def _lane_for(self, call: Call, pool: Pool) -> Lane:
+        key = pool, call.spec.tenant, call.spec.priority
+        if (lane := self._lanes.get(key)) is None:
+            lane = self._lanes[key] = Lane(*key)
+        return lane
+
+    def _retire(self, lane: Lane) -> None:
+        if not (lane.running or lane.timely or lane.late or lane is self._main_lane):
+            self._lanes.pop(_key_of(lane), None)
+
+    def _rehome(self, call: Call) -> None:
+        """Find the lane of a call that is in none, now that its pool may be another."""
+        before, call.lane = call.lane, self._lane_for(call, self.placement.pool_of(call))
+        if call.lane is not before:
+            self._retire(before)
+
+    def _enqueue(self, call: Call, now: float) -> None:
+        call.starved_at = math.inf
+        self._look_after(call, now)
+        if call.error is None:
+            self._add(call)
+            self.table.wake_at(self._review_at)
+
+    def _add(self, call: Call) -> None:
+        lane = call.lane
+        if lane not in self._waiting:  # Slot time from before it had to wait does not count.
+            lane.used_seconds = min((each.used_seconds for each in self._waiting), default=0)
+            self._waiting[lane] = None
+        lane.add(call)
+        self.length += 1
+
+    def _dequeue(self, call: Call) -> bool:
+        """Take a call out of its lane, and return whether it was waiting."""
+        if was_waiting := bool(call.lane.discard(call)):
+            self.length -= 1
+            self._beyond_limit.pop(call, None)
+            if not len(call.lane):
+                del self._waiting[call.lane]
+        return was_waiting
+
+    def _end_wait(self, call: Call) -> None:
+        self._dequeue(call)
+        if call.wake is not None:
+            call.wake()
+
+    def _vacate(self, call: Call, attempt: Attempt, now: float) -> None:
+        call.lane.running -= 1
+        self.release(attempt, now)
 
     # Admission
 
     def _room(self) -> int:
-        limit = self.table.settings.max_queued_requests
-        return limit + self.table.slots_to_come if self.table.known else max(limit, ROOM_AT_START)
+        table = self.table
+        limit = table.settings.max_queued_requests
+        if table.snapshot_id is None:
+            return max(limit, Settings().max_queued_requests)
+        return limit + table.slots_to_come
 
     def _no_room(self) -> str:
-        return f"{len(self.waiting)} calls wait already (max_queued_requests)"
+        return f"{self.length} calls wait already (max_queued_requests)"
 
-    def _expected_wait(self, call: Call) -> float:
-        if call.deadline == math.inf or not self.table.in_flight:
+    def _most_crowded(self, own: Lane, now: float) -> Lane | None:
+        """The lane that should give up a place in a full queue to a call in this one, if any."""
+        pools = Counter[Pool]()
+        for lane in self._waiting:
+            pools[lane.pool] += len(lane)
+        pool = max(pools, key=pools.__getitem__, default=own.pool)
+        pool = pool if pools[pool] > pools[own.pool] + 1 else own.pool
+        rivals = [each for each in self._waiting if each.pool is pool]
+        worst = min(rivals, key=lambda each: (each.priority, -len(each)), default=None)
+        if worst is None or pool is not own.pool:
+            return worst
+        if (worst.priority, -len(worst)) < (own.priority, -len(own) - 1):
+            return worst
+        return own if own.is_newest_first(now) and len(own) else None
+
+    def _expected_wait(self, call: Call, now: float) -> float:
+        own, pool = call.lane, call.lane.pool
+        if call.deadline == math.inf or call.spec.where or not pool.in_flight:
             return 0.0
-        self.placement.assign_version(call)
-        return self.waiting.ahead_of(call) * self._held_seconds / self.table.in_flight
+        turns = 1 if own.is_newest_first(now) else len(own.timely) + 1
+        ahead = turns - 1
+        for lane in self._waiting:
+            if lane.pool is pool and lane is not own and lane.priority >= own.priority:
+                rivals = len(lane.timely)
+                ahead += rivals if lane.priority > own.priority else min(rivals, turns)
+        return float(ahead * pool.held_seconds / pool.in_flight)
+
+    def _shed(self, call: Call, why: str, now: float = 0) -> None:
+        """Turn a call away, if it still waits."""
+        if self._dequeue(call):
+            self._turn_away(call, why)
 
     def _turn_away(self, call: Call, why: str) -> None:
         self.table.totals.rejections += 1
@@ -132,69 +268,95 @@ class Queue:
             f"no replica of {self.table.service!r} has a free slot, and {why}; "
             "shed this call or try it later"
         )
-        call.end_wait()
-
-    def _enqueue(self, call: Call, now: float) -> None:
-        call.starved_at = math.inf
-        due = self._check_starving(call, now)
-        if call.error is None:
-            self.waiting.add(call)
-            self._review_at = min(self._review_at, due)
-            self.table.wake_at(due)
+        self._end_wait(call)
 
     # Giving out slots
 
-    def _serve(self, now: float, freed: Member | None = None) -> None:
-        """Give the free slots to waiting calls.
+    def _place(self, call: Call, now: float) -> bool:
+        """Give a call an attempt, or an error. False if it has to wait."""
+        lane = call.lane
+        if (member := self.placement.choose(call, lane.pool)) is None:
+            return call.error is not None
+        call.attempt = attempt = self.take(call, member, lane.pool, now)
+        lane.running += 1
+        self.table.totals.queue_wait.add(attempt.waited)
+        if lane is not member.last_caller:
+            member.last_caller, member.shared_at = lane, now if member.last_caller else -math.inf
+        attempt.is_of_a_flood = 4 * lane.running > 3 * lane.pool.in_flight
+        return True
 
-        If ``freed`` is given, the only change since they were last offered any is one more slot on
-        that member, so calls that cannot use it need not be looked at.
-        """
-        table = self.table
-        if table.changed:
-            self._review(now)
-        else:
-            versions = (freed.replica.version, None) if freed and table.split else None
-            self.waiting.offer(partial(self._offer, freed, now), table.roster.free, now, versions)
-
-    def _offer(self, freed: Member | None, now: float, call: Call) -> bool:
-        # The first test saves running a call's filter on every replica.
-        if freed is not None and self.placement.rules_out(call, freed):
-            return False
-        if placed := self.placement.place(call, now):
-            call.end_wait()
-        return placed
+    def _serve(self, lanes: Iterable[Lane], now: float, member: Member | None = None) -> None:
+        """Offer slots to the calls of these lanes, in turn: until a member is full, or to all."""
+        lanes = list(lanes)
+        for calls_of in (partial(Lane.in_turn, now=now), lambda lane: iter(lane.late.copy())):
+            turns = [(_claim(lane), calls_of(lane), lane) for lane in lanes if len(lane)]
+            heapq.heapify(turns)
+            while turns and (member is None or member.available):
+                _, calls, lane = heapq.heappop(turns)
+                if member is None and not (lane.pool.healthy.free or lane.pool.unhealthy.free):
+                    calls = (call for call in calls if call.spec.only is not None)
+                for call in calls:
+                    # The first test saves running a call's filter on every replica.
+                    if member is not None and self.placement.rules_out(call, member):
+                        continue
+                    if self._place(call, now):
+                        self._end_wait(call)
+                        if len(lane):
+                            heapq.heappush(turns, (_claim(lane), calls, lane))
+                        break
 
     def _review(self, now: float) -> None:
         """Offer every waiting call again, and end those that have starved."""
         table = self.table
         ejection.readmit_surplus(table, now)
-        table.changed = False
+        changed, table.changed = table.changed, False
         self._review_at = math.inf
-        self.waiting.reconsider(now)
-        self.waiting.offer(partial(self._review_one, now), self.waiting, now)
-        while self._beyond_limit and len(self.waiting) > self._room():
-            self.shed(self._beyond_limit.popitem()[0], self._no_room())
-        if table.known and not table.slots_to_come:
+        for lane in self._waiting:
+            lane.reconsider(now)
+        calls = [call for lane in self._waiting for call in lane.timely]
+        if changed:
+            for call in calls:
+                if self.placement.pool_of(call) is not call.lane.pool:
+                    self._dequeue(call)
+                    self._rehome(call)
+                    self._add(call)
+            self._serve(self._waiting, now)
+        # With nothing changed, only a filter or a policy can have changed its mind.
+        self._reviews += 1
+        filters = len(table.members) * sum(call.spec.where is not None for call in calls)
+        every = 1 if changed else 1 + filters // REVIEW_FILTERS
+        for call in calls:
+            if call.attempt is None and call.error is None:
+                is_due = call.spec.where is None or not (call.number + self._reviews) % every
+                if changed or not is_due or not self._place(call, now):
+                    self._look_after(call, now, look_again=is_due)
+            if call.attempt is not None or call.error is not None:
+                self._end_wait(call)
+        while self._beyond_limit and self.length > self._room():
+            self._shed(self._beyond_limit.popitem()[0], self._no_room())
+        if table.snapshot_id is not None and not table.slots_to_come:
             self._beyond_limit.clear()
         table.wake_at(self._review_at)
 
-    def _review_one(self, now: float, call: Call) -> bool:
-        call.version = None
-        if not self.placement.place(call, now):
-            due = self._check_starving(call, now)
-            if call.starved_at + self.table.settings.no_replica_timeout <= now and not call.error:
-                call.error = self.placement.no_replica(call)
-            if call.error is None:
-                self._review_at = min(self._review_at, due)
-                return False
-        call.end_wait()
-        return True
-
-    def _check_starving(self, call: Call, now: float) -> float:
-        """Note whether a waiting call starves. Return when to look again."""
-        call.starved_at = min(call.starved_at, now) if self.placement.starves(call) else math.inf
-        return min(call.starved_at + self.table.settings.no_replica_timeout, now + REVIEW_SECONDS)
+    def _look_after(self, call: Call, now: float, *, look_again: bool = True) -> None:
+        """End a waiting call if it has starved, and see that it is looked at again in time."""
+        settings, lane = self.table.settings, call.lane
+        if look_again:
+            starves = self.placement.starves(call, lane.pool)
+            call.starved_at = min(call.starved_at, now) if starves else math.inf
+        give_up_at = call.starved_at + settings.no_replica_timeout
+        if give_up_at <= now and call.error is None:
+            call.error = self.placement.no_replica(call)
+        elif settings.fail_fast and (hopeless_at := lane.hopeless_at(call)) <= now + REVIEW_SECONDS:
+            self.table.timers.at(hopeless_at, partial(self._shed, call, _NO_TIME))
+        self._review_at = min(self._review_at, max(give_up_at, now), now + REVIEW_SECONDS)
 
 
-_NO_TIME = "this call would not finish by its deadline (fail_fast)"
+def _key_of(lane: Lane) -> tuple[Pool, str | None, int]:
+    return lane.pool, lane.tenant, lane.priority
+
+
+def _claim(lane: Lane) -> tuple[float, ...]:
+    """The lane with the lowest gets the next slot. No two are equal."""
+    oldest = (lane.timely or lane.late)[0]
+    return -lane.priority, lane.running, lane.used_seconds, oldest.number

@@ -1,11 +1,7 @@
-"""Whether a call whose attempt came to nothing may have another."""
+"""How often a router may repeat calls."""
 
 import math
 
-import trio
-
-from ..errors import ReplicaBusyError, ReplicaUnavailableError
-from ..replicas.member import Member
 from ..replicas.table import Table
 from .call import Call
 
@@ -14,7 +10,7 @@ PERIOD = 5.0
 
 
 class Retries:
-    """Owns what is left of the retry budget.
+    """What is left of the retry budget.
 
     The budget covers this period and the last. It reads the router's totals, so that a call need
     not pay into it.
@@ -32,36 +28,15 @@ class Retries:
         self._this = totals
         self.period_ends = now + PERIOD
 
-    def allow(self, call: Call, member: Member, error: Exception, now: float) -> bool:
-        """Decide on a retry, and charge it to the call and to the budget."""
-        if isinstance(error, ReplicaBusyError):
-            return True
-        maybe_ran = not isinstance(error, ReplicaUnavailableError) or error.maybe_ran
-        if call.only is not None or (maybe_ran and not call.idempotent):
-            return False
-        # One that never started is free the first time on each replica, so a call gets past any
-        # number of replicas that are down.
-        if maybe_ran or member in call.lost:
-            call.retries += 1
-        call.lost += (member,)
-        if isinstance(error, trio.TooSlowError):  # Its replica is still usable, unlike a lost one.
-            call.avoid += (member,)
-        budget, totals = self._table.settings.retry_budget, self._table.totals
-        if call.retries > budget.per_call:
-            return False
+    def has_turns_left(self, call: Call) -> bool:
+        return call.retries < self._table.settings.retry_budget.per_call
+
+    def spend(self, now: float, share: float = 1) -> bool:
+        """Pay for one retry, if that keeps within this share of the budget."""
         if now >= self.period_ends:
             self.begin_period(now)
+        budget, totals = self._table.settings.retry_budget, self._table.totals
         allowed = budget.reserve + budget.ratio * (totals.calls - self._last[0])
-        if totals.retries - self._last[1] + 1 > allowed:
-            add_note_once(
-                error, f"not retried: the retry budget of {self._table.service!r} is spent"
-            )
-            return False
-        totals.retries += 1
-        return True
-
-
-def add_note_once(error: Exception, note: str) -> None:
-    """A transport may raise one error object for ever, whose notes must not grow without end."""
-    if note not in getattr(error, "__notes__", ()):
-        error.add_note(note)
+        if can_pay := totals.retries - self._last[1] + 1 <= share * allowed:
+            totals.retries += 1
+        return can_pay

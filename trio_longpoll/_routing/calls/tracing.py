@@ -10,7 +10,7 @@ from ..replicas.attempt import Attempt
 class CallTrace(Protocol):
     """The trace of one call."""
 
-    def sending(self, attempt: Attempt, waited: float, request: Any) -> AbstractContextManager[Any]:
+    def sending(self, attempt: Attempt, request: Any) -> AbstractContextManager[Any]:
         """Surround the sending of an attempt, and give the request to send in its place."""
 
     def failed(self, error: BaseException) -> None:

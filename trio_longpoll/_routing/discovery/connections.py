@@ -15,6 +15,7 @@ from ..events import RouterEvent
 from ..replicas import outages
 from ..replicas.member import Member
 from ..replicas.table import Observer, Table
+from ..replicas.timers import STALL_SECONDS
 from ..transport import Transport
 
 logger = logging.getLogger("trio_longpoll.router")
@@ -99,8 +100,15 @@ class Connector:
             f"no answer to a probe within {timeout:g} s (probe_timeout)"
         )
         table.totals.probes += 1
-        table.stalls.watch(deadline := trio.current_time() + timeout)
-        with trio.move_on_at(deadline) as waiting:
+        # A timer ends the wait, since how late it runs shows whether this process stood still.
+        waiting, deadline, ended_at = trio.CancelScope(), trio.current_time() + timeout, []
+
+        def time_out(now: float) -> None:
+            ended_at.append(now)
+            waiting.cancel()
+
+        timer = table.timers.at(deadline, time_out)
+        with waiting:
             try:
                 answer = await member.connection.probe()
                 if not isinstance(answer, int | None):
@@ -108,7 +116,8 @@ class Connector:
             except Exception as error:
                 answer = error
         now = trio.current_time()
-        if waiting.cancelled_caught and table.stalls.covered(deadline, now):
+        table.timers.cancel(timer)
+        if waiting.cancelled_caught and ended_at[0] > deadline + STALL_SECONDS:
             self.next_probe.ring()
             return
         if waiting.cancelled_caught and member.health.outage is None and member.in_flight:
@@ -117,7 +126,7 @@ class Connector:
             outages.probed(table, member, bad_news, ours, answer, now)
         self.next_probe.clear()
         if member.health.outage is not None:
-            self.next_probe.ring_at(now + member.health.next_probe_delay())
+            self.next_probe.ring_at(now + member.health.probe_backoff.next_delay())
 
 
 @attrs.define(eq=False)

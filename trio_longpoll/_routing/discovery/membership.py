@@ -60,6 +60,7 @@ class Membership:
         elif self._key in batch.removed:
             self._configure(ServiceSettings())
         self._apply_records(batch, trio.current_time())
+        self._table.snapshot_id = batch.snapshot_id
         self.arrived.set()
 
     def _configure(self, live: ServiceSettings) -> None:
@@ -76,11 +77,14 @@ class Membership:
     def _apply_records(self, batch: Batch, now: float) -> None:
         table, prefix = self._table, self._prefix
         listed: list[Replica] = []
+        for key in (*batch.changed, *batch.removed):
+            table.malformed.pop(key.removeprefix(prefix), None)
         for key, update in batch.changed.items():
             try:
                 if key != self._key:
                     listed.append(from_record(key.removeprefix(prefix), update.value))
             except (TypeError, ValueError) as error:
+                table.malformed[key.removeprefix(prefix)] = str(error)
                 logger.error("skipping the malformed record %r: %s", key, error)
         gone = {key.removeprefix(prefix) for key in batch.removed if key != self._key}
         if prefix in batch.complete:
@@ -92,5 +96,4 @@ class Membership:
             if (expired or batch.reset) and member is not None and member.reachable:
                 outages.keep_unlisted(table, member, now, while_it_answers=expired)
                 gone.remove(id)
-        if listed or gone or not table.known:
-            table.apply(listed, sorted(gone), now)
+        table.apply(listed, sorted(gone), now)

@@ -48,8 +48,8 @@ class Registrar:
         self.guard = Guard("registration")
         self._mark = secrets.token_hex(8)
         self._replaceable = [self._mark]
-        #: The lease and the snapshot id with which the present ``replica`` was written, if known.
-        self._written: tuple[Lease, str] | None = None
+        #: The lease, the snapshot id and the replica of the last write, if known.
+        self._written: tuple[Lease, str, Replica] | None = None
         #: The snapshot id of our last write that was answered.
         self.snapshot_id: str | None = None
         #: Whether the key held a successor's record when it was last read.
@@ -76,6 +76,11 @@ class Registrar:
                 raise
             finally:
                 self._may_differ.set()
+
+    def replace(self, replica: Replica) -> None:
+        """Have ``keep`` write another record, as soon as it can."""
+        self.replica = replica
+        self._may_differ.set()
 
     def _checked(self, replica: Replica) -> Replica:
         # The write may be put off until the source is back, too late to tell the caller of a
@@ -180,7 +185,7 @@ class Registrar:
         snapshot_id = None if found is None else found.snapshot_id
         # The mark does not prove that the record is intact. A copy that someone has edited
         # keeps the mark, but is not under our lease, and would outlive us.
-        intact = self._written == (self._lease, snapshot_id)
+        intact = self._written == (self._lease, snapshot_id, self.replica)
         if not superseded and not intact:
             await self._write({self.key: snapshot_id})
         return found is None
@@ -201,10 +206,10 @@ class Registrar:
         return (await self._source.get(self.key)).changed.get(self.key)
 
     async def _write(self, expect: Mapping[str, str | None] | None) -> None:
-        lease = self._lease
-        record = to_record(self.replica) | {MARK: self._mark}
+        lease, replica = self._lease, self.replica
+        record = to_record(replica) | {MARK: self._mark}
         snapshot_id = await self._source.publish({self.key: record}, lease=lease, expect=expect)
-        self._written, self.snapshot_id = (lease, snapshot_id), snapshot_id
+        self._written, self.snapshot_id = (lease, snapshot_id, replica), snapshot_id
 
 
 @final

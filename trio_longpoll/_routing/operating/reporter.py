@@ -20,11 +20,9 @@ from ..._core.errors import (
     LongPollError,
     SourceUnavailableError,
 )
-from ..._core.listening.listener import Listener
 from ..._core.source import Source
 from ..._core.tasks.backoff import Backoff
 from ..calls.queue import Queue
-from ..replica import prefix_of
 from ..replicas.member import Member
 from .reports import FORMAT, TTL, ReplicaReport, RouterReport, fingerprint, reports_prefix
 
@@ -61,18 +59,16 @@ class Reporter:
         self._table = table = queue.table
         self._key = f"{reports_prefix(table.service)}{socket.gethostname()}-{secrets.token_hex(4)}"
         self._samples = deque([self._read()], maxlen=WINDOW)
-        self._snapshot_id: str | None = None
         self._refusal_level = logging.WARNING
 
     async def run(self) -> None:
         """Report for as long as the source is open. No fault of the source stops the routing."""
         # A replica that is stopping gives lost reports one TTL to come back, so retry sooner.
         backoff = Backoff(1, TTL / 3)
-        prefix = prefix_of(self._table.service)
-        with suppress(trio.ClosedResourceError), self._source.listen(prefixes=[prefix]) as records:
+        with suppress(trio.ClosedResourceError):
             while True:
                 try:
-                    await self._report_under_a_lease(backoff, records)
+                    await self._report_under_a_lease(backoff)
                 except (AuthError, LimitError) as error:
                     self._log_refusal(error)
                     await trio.sleep(REFUSED_SECONDS)
@@ -80,7 +76,7 @@ class Reporter:
                     logger.debug("cannot write the report %r yet: %s", self._key, error)
                     await trio.sleep(backoff.next_delay())
 
-    async def _report_under_a_lease(self, backoff: Backoff, records: Listener) -> None:
+    async def _report_under_a_lease(self, backoff: Backoff) -> None:
         """Keep the report current until its lease is lost.
 
         A write that fails must not end the lease. That would remove the report, which tells a
@@ -108,9 +104,6 @@ class Reporter:
                         continue
                     written, written_at = report, trio.current_time()
                     backoff.reset()
-                # This is for the next report, by when the table has taken in the same records.
-                with suppress(trio.WouldBlock):
-                    self._snapshot_id = records.receive_nowait().snapshot_id
                 # Routers that started together must not keep writing together.
                 await trio.sleep(report.interval * random.uniform(0.9, 1.1))
         raise LeaseLostError("the report's lease is lost")
@@ -142,7 +135,7 @@ class Reporter:
         return RouterReport(
             FORMAT,
             interval=max(1.0, len(kept) / REPLICAS_A_SECOND),
-            queued=len(self._queue.waiting),
+            queued=self._queue.length,
             in_flight=self._table.in_flight,
             calls=_rounded((now.calls - before.calls) / seconds),
             shed=_rounded((now.shed - before.shed) / seconds),
@@ -159,7 +152,7 @@ class Reporter:
                 for each in now.members
                 if each.in_flight or each.replica.weight
             ],
-            snapshot_id=self._snapshot_id,
+            snapshot_id=self._table.snapshot_id,
         )
 
     def _describe(self, member: Member, calls: float, errors: float) -> ReplicaReport:

@@ -14,10 +14,10 @@ import msgspec
 
 from ..._core.tasks.slices import SLICE, Steps
 from ..._http.credentials import hide_password
-from ..replica import Replica, from_record, prefix_of
-from .reports import RouterReport, read_report, reports_prefix
-from .service_settings import ServiceSettings, read_settings, settings_key
-from .verdicts import SEVERITIES, Observations, Severity, Usual, judge, usual_of
+from ..replica import Replica, from_record
+from .reports import RouterReport, read_report
+from .service_settings import ServiceSettings, read_settings
+from .verdicts import SEVERITIES, Observations, Severity, judge
 
 RECORDS, SETTINGS, REPORTS = PREFIXES = ("replicas/", "_services/", "_routers/")
 
@@ -75,11 +75,6 @@ class ServiceStatus(msgspec.Struct, kw_only=True):
     problems: list[str]
     notes: list[str]
     replicas: list[ReplicaStatus]
-
-
-def prefixes_of(service: str) -> tuple[str, str, str]:
-    """Prefixes that cover a service's keys. The second also covers services of longer names."""
-    return prefix_of(service), settings_key(service), reports_prefix(service)
 
 
 def parse_key(key: str) -> tuple[str, str, str] | None:
@@ -146,10 +141,8 @@ class _Service:
 
     def status(self, name: str) -> Steps[ServiceStatus]:
         replicas = []
-        usual = usual_of(self.seen.values())
-        yield
         for count, id in enumerate(self.records.keys() | self.seen.keys(), 1):
-            replicas.append(self._replica_status(id, usual))
+            replicas.append(self._replica_status(id))
             if not count % (SLICE // 8):
                 yield
         replicas.sort(key=lambda each: (_STATE_ORDER[each.state], each.id))
@@ -176,9 +169,9 @@ class _Service:
             replicas=replicas,
         )
 
-    def _replica_status(self, id: str, usual: Usual) -> ReplicaStatus:
+    def _replica_status(self, id: str) -> ReplicaStatus:
         record, seen = self.records.get(id), self.seen[id]
-        state, reason = judge(id, record, self.settings, seen, usual)
+        state, reason = judge(id, record, self.settings, seen)
         status = ReplicaStatus(
             id=id,
             state=state,

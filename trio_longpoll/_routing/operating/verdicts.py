@@ -5,8 +5,7 @@ moment before the others. So a state stands only if most of the routers that rep
 see it. What a minority sees is shown as a dispute, with the name of one of them.
 """
 
-from collections.abc import Collection
-from statistics import median, median_high, median_low
+from statistics import median
 from typing import Literal, NamedTuple, TypeAlias
 
 import attrs
@@ -20,6 +19,7 @@ Severity: TypeAlias = Literal["ok", "notice", "sick"]
 #: Every state that a replica can be shown in, the sickest first.
 SEVERITIES: dict[str, Severity] = {
     "malformed": "sick",
+    "unhealthy": "sick",
     "unavailable": "sick",
     "ejected": "sick",
     "failing": "sick",
@@ -37,9 +37,6 @@ SEVERITIES: dict[str, Severity] = {
 #: A replica is failing from this share of errors, and slow from this many times its peers' time.
 FAILING = 0.1
 SLOW = 2.0
-#: One that routers avoid is slow if it took this many times as long, and so many seconds more.
-FAR_SLOWER = 2.5
-SLACK_SECONDS = 0.02
 
 
 class Verdict(NamedTuple):
@@ -94,31 +91,16 @@ class Observations:
         return median(self._slownesses) if self._slownesses else 1.0
 
 
-class Usual(NamedTuple):
-    """The figures of a service's middle replica."""
-
-    calls: float
-    latency: float
-
-
-def usual_of(replicas: Collection[Observations]) -> Usual:
-    latencies = [latency for each in replicas if (latency := each.latency) is not None]
-    return Usual(
-        median_high([each.calls for each in replicas] or [0]), median_low(latencies or [0])
-    )
-
-
 def judge(
     id: str,
     record: Replica | str | None,
     settings: ServiceSettings | None,
     seen: Observations,
-    usual: Usual,
 ) -> Verdict:
     """``record`` is the replica, or what is wrong with its record, or None if it has none."""
     if isinstance(record, str):
         return Verdict("malformed", record)
-    sickness = _sickness(seen, usual)
+    sickness = _sickness(record, seen)
     # A sick replica that an operator has drained is dealt with, and must not hide the others.
     if settings is not None and id in settings.drained:
         return _drained("an operator has drained it", seen, sickness)
@@ -138,22 +120,18 @@ def judge(
     return Verdict("ok" if seen.routers else "listed")
 
 
-def _sickness(seen: Observations, usual: Usual) -> Verdict | None:
+def _sickness(record: Replica | None, seen: Observations) -> Verdict | None:
+    if record is not None and record.unhealthy is not None:
+        return Verdict("unhealthy", f"its check fails: {record.unhealthy}")
     counts = {state: len(seen.unusable.get(state, ())) for state in ("unavailable", "ejected")}
     state = max(counts, key=counts.__getitem__)
     if 2 * sum(counts.values()) > seen.routers:
         return Verdict(state, _as_seen(state, seen))
     if (error_rate := seen.error_rate or 0) >= FAILING:
         return Verdict("failing", f"{error_rate:.0%} of its calls fail")
-    slowness, latency = seen.slowness, seen.latency or 0
-    # Under light load, routers avoid a replica after one slow answer, and so never prove it slow.
-    # So judge an avoided replica by its latency alone. One that still gets its share of the calls
-    # has only had a costly request.
-    if 2 * seen.calls < usual.calls and latency > FAR_SLOWER * usual.latency + SLACK_SECONDS:
-        slowness = max(slowness, latency / max(usual.latency, 1e-6))
-    if slowness >= SLOW:
+    if (slowness := seen.slowness) >= SLOW:
         times = f"{slowness:.1f}" if slowness < 10 else f"{slowness:.0f}"
-        return Verdict("slow", f"it takes {times} times as long as is usual in the service")
+        return Verdict("slow", f"it takes {times} times as long as others that do the same work")
     if counts[state]:
         router, reason = seen.unusable[state][0]
         who = f"{state} for {counts[state]} of {seen.routers} routers, such as {router}"

@@ -1,18 +1,30 @@
 """Policies that prefer some replicas, and leave the rest of the choice to another policy."""
 
-import math
 from collections.abc import Sequence
-from functools import lru_cache
-from hashlib import blake2b
 from typing import final
 
 from ..protection import check_number
 from ..replica import check_text
 from .balancing import PowerOfTwoChoices
+from .hashing import digest
 from .policy import Candidate, Policy, RoutingContext, check_policy
-from .roster import Field, free_among, group_among
+from .roster import Field, free_among, free_in_rank, group_among
 
-_MASK = 2**64 - 1
+#: A call leaves the replica that it prefers once that has this many times its share of the load,
+#: and this many calls more. More slack keeps more calls with their cache, and lets a hot key queue
+#: for longer.
+LOAD_FACTOR = 1.25
+LOAD_SLACK = 4
+#: Of more replicas than this, a sample shows the usual load.
+SAMPLE = 16
+
+
+def is_overloaded(each: Candidate, candidates: Sequence[Candidate], factor: float) -> bool:
+    if (excess := each.load - LOAD_SLACK) < 0:
+        return False
+    sample = candidates[:: 1 + len(candidates) // SAMPLE]
+    share = sum(other.load for other in sample) / sum(other.weight for other in sample)
+    return excess >= factor * share * each.weight
 
 
 def or_default(then: Policy | None) -> Policy:
@@ -71,41 +83,25 @@ class ModelAffinity:
 class ConsistentHash:
     """Send calls with the same ``key`` to the same replica, unless it has more than its share.
 
-    Every router ranks the replicas for a key alike (weighted rendezvous hashing), so a replica
-    that comes or goes moves only its own keys. A call with a key costs a pass over the candidates.
+    Every router ranks the replicas for a key alike, so a replica that comes or goes moves only its
+    own keys.
 
     Args:
         load_factor: A call goes to the next in rank while a replica is full, or holds this many
-            times its share of the router's calls in flight. With ``math.inf``, only when full.
+            times its share of the load and four calls more. With ``math.inf``, only when full.
         then: Chooses for calls without a key. By default :class:`PowerOfTwoChoices`.
     """
 
-    def __init__(self, *, load_factor: float = 1.25, then: Policy | None = None) -> None:
+    def __init__(self, *, load_factor: float = LOAD_FACTOR, then: Policy | None = None) -> None:
         self._load_factor = check_number(load_factor, "load_factor", 1)
         self._then = or_default(then)
 
     def choose(self, candidates: Sequence[Candidate], context: RoutingContext) -> Candidate | None:
         if context.key is None:
             return self._then.choose(candidates, context)
-        key = digest(context.key)
-        calls = 1 + sum(each.in_flight for each in candidates)
-        bound = self._load_factor * calls / (sum(each.weight for each in candidates) or 1)
-
-        def rank(each: Candidate) -> tuple[bool, float]:
-            return each.in_flight < bound * each.weight, score(key, each.replica.id, each.weight)
-
-        return max(free_among(candidates), key=rank, default=None)
-
-
-def score(key: int, name: str, weight: float) -> float:
-    """A name's claim to a key. The highest wins each key with a chance in line with its weight."""
-    mixed = (key ^ _digest_of_name(name)) * 0x9E3779B97F4A7C15 & _MASK
-    mixed = (mixed ^ mixed >> 32) * 0xD6E8FEB86659FD93 & _MASK
-    return weight / -math.log(((mixed >> 12) + 0.5) / 2**52)
-
-
-def digest(text: str) -> int:
-    return int.from_bytes(blake2b(text.encode(errors="surrogatepass"), digest_size=8).digest())
-
-
-_digest_of_name = lru_cache(maxsize=16384)(digest)
+        first = None
+        for each in free_in_rank(candidates, digest(context.key)):
+            if not is_overloaded(each, candidates, self._load_factor):
+                return each
+            first = first or each
+        return first

@@ -30,8 +30,8 @@ class Candidate(Protocol):
     def load(self) -> float:
         """The best estimate of the requests that it holds now, from all routers.
 
-        A replica that keeps failing counts as no less loaded than the average. Reading this has
-        an old queue length refreshed, off the request path.
+        Calls that it has just failed still count, so that failing fast attracts no traffic.
+        Reading this has an old queue length refreshed, off the request path.
         """
 
     @property

@@ -4,9 +4,10 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal, TypeAlias, overload
 
+from .hashing import Rings, in_rank
 from .policy import Candidate
 
-Field: TypeAlias = Literal["node", "zone", "models", "version"]
+Field: TypeAlias = Literal["node", "zone", "models"]
 
 
 class Bag:
@@ -34,7 +35,17 @@ class Bag:
 class Roster(Sequence[Candidate]):
     """The live sequence that policies are given. Records and weights must not change in it."""
 
-    __slots__ = ("_all", "_free", "_groups", "_weights", "free", "heaviest", "turns")
+    __slots__ = (
+        "_all",
+        "_free",
+        "_groups",
+        "_weights",
+        "by_id",
+        "free",
+        "heaviest",
+        "rings",
+        "turns",
+    )
 
     def __init__(self) -> None:
         self._all = Bag()
@@ -42,6 +53,8 @@ class Roster(Sequence[Candidate]):
         self._groups: dict[Field, dict[str, Roster]] = {}
         self._weights: Counter[float] = Counter()
         self.free = self._free.items
+        self.by_id: dict[str, Candidate] = {}
+        self.rings = Rings(self._all.items)
         self.heaviest = 0.0
         #: Where each round robin that is shown these candidates has got to among them.
         self.turns: dict[object, int] = {}
@@ -69,6 +82,8 @@ class Roster(Sequence[Candidate]):
         """Add a candidate, or note that its ``available`` has changed."""
         if candidate not in self._all.places:
             self._all.add(candidate)
+            self.by_id[candidate.replica.id] = candidate
+            self.rings.add(candidate)
             self._weights[candidate.weight] += 1
             self.heaviest = max(self.heaviest, candidate.weight)
         if candidate.available:
@@ -81,6 +96,8 @@ class Roster(Sequence[Candidate]):
     def remove(self, candidate: Candidate) -> None:
         self._all.discard(candidate)
         self._free.discard(candidate)
+        del self.by_id[candidate.replica.id]
+        self.rings.remove(candidate)
         self._weights[candidate.weight] -= 1
         if not self._weights[candidate.weight]:
             del self._weights[candidate.weight]
@@ -112,6 +129,20 @@ def free_among(candidates: Sequence[Candidate]) -> Sequence[Candidate]:
     if type(candidates) is Roster:
         return candidates.free
     return [candidate for candidate in candidates if candidate.available]
+
+
+def free_in_rank(candidates: Sequence[Candidate], key: int) -> Iterable[Candidate]:
+    """Those with a free slot, in their rank for a key."""
+    free = free_among(candidates)
+    if type(candidates) is not Roster or len(free) ** 2 <= len(candidates):
+        return in_rank(free, key)
+    return (each for each in candidates.rings.in_rank(key, candidates.heaviest) if each.available)
+
+
+def named_among(candidates: Sequence[Candidate], ids: Sequence[str]) -> list[Candidate]:
+    if type(candidates) is Roster:
+        return [candidates.by_id[id] for id in ids if id in candidates.by_id]
+    return [candidate for candidate in candidates if candidate.replica.id in ids]
 
 
 def heaviest_among(candidates: Sequence[Candidate]) -> float:

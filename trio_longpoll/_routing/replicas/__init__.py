@@ -1,1 +1,1 @@
-"""What one router knows of each replica: its slots, its load, its speed and its health."""
+"""What one router knows of its replicas, each by itself and together in pools."""

@@ -1,104 +1,79 @@
-"""Outlier ejection: a replica that keeps failing, or keeps silent, gets no calls for a time.
+"""Outlier ejection: a replica that keeps failing while its peers do not gets no calls for a time.
 
-The fault may lie with the requests or with the whole service, so only a share of the replicas is
-ever ejected at once.
-
-Silence is weaker evidence than a failure, since it is the caller who ends the attempt. It counts
-only beside peers that meanwhile answer far sooner, and only if it has come too many times in a row
-to be the bad luck that those peers have too.
+A run of errors may be the doing of one caller's requests, or of something that all the replicas
+depend on. So it counts against a replica only if the others in its pool meanwhile served the same
+tenants, and failed them so seldom that the run can be no accident. Even then only a share of a pool
+is ever ejected, and never its last replica.
 """
 
 import logging
 from functools import partial
-from statistics import fmean, median
 
 from ..events import ReplicaEjected
 from ..protection import Ejection
+from .attempt import Attempt
+from .health import Run
 from .member import Member
 from .outages import recover
+from .pool import Pool
 from .table import Table
 
 logger = logging.getLogger("trio_longpoll.router")
 
-#: A silence is *long* if it lasts this many times what an answer takes, and this many seconds more.
-FAR_LONGER = 3
-SLACK_SECONDS = 0.02
-#: A run of long silences is no accident if its odds, at the peers' rate of them, are below this.
+#: A run is no accident if its odds, at the peers' rate of errors, are below this.
 ACCIDENT = 1e-6
+#: A longer run counts as this long. Else the last replica to recover from an outage of the whole
+#: service would be ejected for it.
+LONGEST_RUN = 20
 
 
-def note_failure(table: Table, member: Member, how: str, now: float) -> None:
-    if (rule := _rule_for(table, member)) and member.health.failed() >= rule.failures:
-        reason = f"{member.health.failures} calls failed in a row, the last with {how}"
-        _eject(table, member, rule, reason, now)
-
-
-def note_timeout(table: Table, member: Member, now: float) -> None:
-    if (rule := _rule_for(table, member)) and member.health.silent_since_ejection:
-        _eject(table, member, rule, "it still does not answer within attempt_timeout", now)
-    else:
-        note_failure(table, member, "no answer within attempt_timeout", now)
-
-
-def note_silence(table: Table, member: Member, seconds: float, meanwhile: int, now: float) -> None:
-    """Take in an attempt that was abandoned after so many seconds.
-
-    ``meanwhile`` is the number of attempts that the router began in that time, on any replica.
-    """
-    rule, health = _rule_for(table, member), member.health
-    if rule is None or not _is_long(seconds, table.baseline.seconds):
+def judge(table: Table, attempt: Attempt, run: Run, how: str, silent: bool, now: float) -> None:
+    """Decide whether a run of errors, which this attempt has lengthened, is its replica's own."""
+    member, rule = attempt.member, table.settings.ejection
+    enough = (rule or Ejection()).failures
+    # Each silence costs a caller a long wait, so one is enough from a replica that still hangs.
+    still_hangs = silent and member.heard_at < member.health.ejected_at[0]
+    if not (run.errors >= enough or still_hangs):
         return
-    table.baseline.kept_silent(now - seconds)
-    health.kept_silent(seconds, member.speed.answered_at, now)
-    if not health.silences or (
-        health.silences < rule.failures and not health.silent_since_ejection
-    ):
-        return
-    peers = [
-        peer
-        for peer in table.members.values()
-        if peer is not member and peer.speed.answered_at > health.silent_since
-    ]
-    # When a hang of the whole service ends, some replica is the last to answer. So an attempt that
-    # began during the hang is no evidence against its replica.
-    if not peers or table.baseline.hang_ended_at > now - seconds:
-        return
-    usual = median(peer.speed.mean for peer in peers)
-    # Work out how likely this run is to be bad luck, from the share of the peers' attempts that end
-    # in silence. When a whole service turns slow, the peers' attempts are stuck too but have not
-    # ended yet. So also estimate that share from those in flight: of the attempts begun during this
-    # silence, more are in flight than the peers' usual speed explains.
-    stuck = sum(peer.in_flight for peer in peers) / max(1, meanwhile) - usual / seconds
-    odds = min(1, max(stuck, fmean(peer.health.silent_share for peer in peers))) ** health.silences
-    if _is_long(seconds, usual) and odds < ACCIDENT:
-        reason = (
-            f"{health.silences} calls in a row were given up unanswered, the last after "
-            f"{seconds:.3g} s, while other replicas answer in {usual:.3g} s"
-        )
-        _eject(table, member, rule, reason, now)
+    since = member.health.ejected_at[1] if still_hangs else run.first
+    witnesses, rate = attempt.history.of_peers(attempt, run.tenants, since, silent)
+    odds = rate ** min(max(run.errors, enough), LONGEST_RUN)
+    run.is_its_own = 2 * witnesses + 1 >= enough and odds < ACCIDENT
+    if rule and run.is_its_own and (run.faults >= enough or still_hangs):
+        reason = f"{run.faults} calls failed in a row, the last with {how}"
+        _eject(table, member, rule, f"it still hangs, with {how}" if still_hangs else reason, now)
+        if silent and member in table.ejected:
+            table.desert(member)
+    elif rule and run.faults >= enough and _has_the_only_free_slots(attempt):
+        # It would fail the whole queue before any peer could show that it does better.
+        usual = attempt.history.durations.quantile(0.5)
+        table.limit_changed(member, member.slots.refused(usual), now)
 
 
 def readmit_surplus(table: Table, now: float) -> None:
     """End the oldest ejections, if the loss of other replicas has made them too large a share."""
-    while table.ejected and _too_many(table, len(table.ejected), len(table.roster)):
-        _readmit(table, next(iter(table.ejected)), now)
+    for member in list(table.ejected):
+        pools = [pool for pool in table.pools.values() if pool.admits(member.replica)]
+        if any(_has_too_many(table, pool, 0) for pool in pools):
+            _readmit(table, member, now)
 
 
-def _rule_for(table: Table, member: Member) -> Ejection | None:
-    return table.settings.ejection if member.listed and member not in table.ejected else None
-
-
-def _is_long(silence: float, usual: float) -> bool:
-    return silence > FAR_LONGER * usual + SLACK_SECONDS
+def _has_the_only_free_slots(attempt: Attempt) -> bool:
+    member, pool = attempt.member, attempt.pool
+    others_are_full = len(pool.healthy.free) <= member.available
+    return others_are_full and pool.in_flight > member.in_flight
 
 
 def _eject(table: Table, member: Member, rule: Ejection, reason: str, now: float) -> None:
-    if _too_many(table, len(table.ejected) + 1, len(table.roster) - member.usable):
+    if not member.listed or member in table.ejected:
         return
+    for pool in table.pools.values():
+        if pool.admits(member.replica) and _has_too_many(table, pool, 1, member in pool.healthy):
+            return
     if member.kept_until is not None:
         table.drop(member, f"it is no longer listed, and {reason}")
         return
-    seconds = member.health.eject(rule, reason, now)
+    seconds = member.health.eject(rule, reason, now, table.attempts)
     table.ejected[member] = None
     table.totals.ejections += 1
     table.settle(member)
@@ -108,9 +83,10 @@ def _eject(table: Table, member: Member, rule: Ejection, reason: str, now: float
     table.observer.emit(ReplicaEjected(member.replica, seconds, reason=reason))
 
 
-def _too_many(table: Table, ejected: int, usable: int) -> bool:
+def _has_too_many(table: Table, pool: Pool, more_ejected: int, fewer_usable: int = 0) -> bool:
     rule = table.settings.ejection
-    return rule is None or ejected > rule.max_share * (ejected + usable)
+    ejected = more_ejected + sum(pool.admits(each.replica) for each in table.ejected)
+    return rule is None or ejected > rule.max_share * (ejected + len(pool.healthy) - fewer_usable)
 
 
 def _end_ejection(table: Table, member: Member, now: float) -> None:
@@ -120,6 +96,7 @@ def _end_ejection(table: Table, member: Member, now: float) -> None:
 
 def _readmit(table: Table, member: Member, now: float) -> None:
     del table.ejected[member]
-    member.health.readmit(now)
+    table.deserted.discard(member)
+    member.health.ejected_until, member.health.run = now, None
     member.speed.try_again()
     recover(table, member)

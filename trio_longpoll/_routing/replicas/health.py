@@ -4,10 +4,9 @@ A replica is *well* unless one of these holds. They come and go independently.
 
 *Outage*: it cannot be reached, or is draining. Only a probe that began after the last such news
 ends the outage; ``bad_news`` counts that news, so a probe can tell.
-*Ejected*: too many of its calls in a row failed, or were given up unanswered. That lasts for a
-time, and twice as long if it happens again soon.
-*Suspect*: its last calls ended in errors of any kind. It still gets calls, but being idle does not
-count in its favour, since a replica that fails fast is always idle.
+*A run of errors*: none of its latest attempts went well. By itself that may be the callers' doing.
+*Ejected*: the run went on while its peers did well. That lasts for a time, and twice as long if it
+happens again soon.
 
 This file holds the states. ``outages`` and ``ejection`` decide on the changes, which depend on the
 other replicas too, and tell the table of them.
@@ -20,91 +19,53 @@ import attrs
 from ..._core.tasks.backoff import Backoff
 from ..protection import Ejection
 
-SUSPECT_SECONDS = 1.0
+
+@attrs.define(eq=False)
+class Run:
+    """Attempts in a row that went badly on one replica."""
+
+    #: The number of its first attempt.
+    first: int
+    errors: int = 0
+    #: Those of the errors that are the server's own, and so can eject it.
+    faults: int = 0
+    tenants: set[str | None] = attrs.Factory(set)
+    #: Whether its peers do so much better that the replica must be the cause.
+    is_its_own: bool = False
+    #: Whether a stream has broken off. A further stream then proves nothing until it has ended.
+    broke_off: bool = False
+    #: Whether the next call that prefers this replica should try another, for comparison.
+    wants_second_opinion: bool = False
 
 
 @attrs.define(eq=False)
 class Health:
-    """Owns one replica's outage, its run of errors and its ejections."""
+    """One replica's outage, its run of errors and its ejections."""
 
     #: The reason for the outage, while there is one.
     outage: str | None = None
     draining: bool = False
     bad_news: int = 0
-    #: Errors of any kind in a row, and those of them that count towards ejection.
-    errors: int = 0
-    failures: int = 0
-    #: Errors and long silences since the router opened.
+    run: Run | None = None
+    #: The errors since the router opened, for its report.
     all_errors: int = 0
-    #: Long silences since its last answer, and the middle of the first of them. A peer that has
-    #: answered since then was not just finishing a call from before the trouble began.
-    silences: int = 0
-    silent_since: float = math.inf
-    #: When an answer last was the application's error.
-    error_reply_at: float = -math.inf
-    #: The moving average of the share of its attempts that end in a long silence.
-    silent_share: float = 0.0
-    #: Whether it has been ejected and has given no answer of any kind since.
-    silent_since_ejection: bool = False
     ejected_for: str = ""
     ejected_until: float = -math.inf
-    #: False while nothing here is amiss, which lets a good reply skip all of this class.
-    troubled: bool = False
-    _erred_at: float = -math.inf
+    #: When its last ejection began, in time and in the router's attempts.
+    ejected_at: tuple[float, int] = (-math.inf, 0)
+    probe_backoff: Backoff = attrs.Factory(lambda: Backoff(0.02, 1.0))
     _ejection_seconds: float = 0.0
-    _probe_backoff: Backoff = attrs.Factory(lambda: Backoff(0.02, 1.0))
-
-    def is_suspect(self, now: float) -> bool:
-        return self.errors > 1 and now < self._erred_at + SUSPECT_SECONDS
-
-    def answered(self) -> None:
-        self.silences, self.silent_since_ejection = 0, False
-        self.silent_share = self.silent_share * 7 / 8 if self.silent_share > 1e-9 else 0.0
-
-    def kept_silent(self, seconds: float, answered_at: float, now: float) -> None:
-        self.troubled = True
-        self.all_errors += 1
-        self.silent_share += (1 - self.silent_share) / 8
-        if now - seconds >= answered_at:  # Else it has answered others meanwhile.
-            if not self.silences:
-                self.silent_since = now - seconds / 2
-            self.silences += 1
 
     def succeeded(self) -> None:
         if self.outage is None:
-            self.troubled = self.silent_share > 0
-            self.errors = self.failures = 0
-            self._probe_backoff.reset()
+            self.run = None
+            self.probe_backoff.reset()
 
-    def erred(self, now: float) -> None:
-        self.troubled = True
-        self.errors += 1
-        self.all_errors += 1
-        self._erred_at = now
-
-    def failed(self) -> int:
-        """Count the last error towards ejection, and return the count."""
-        self.failures += 1
-        return self.failures
-
-    def begin_outage(self, reason: str, draining: bool) -> None:
-        self.outage, self.draining, self.troubled = reason, draining, True
-        self.bad_news += 1
-
-    def end_outage(self) -> None:
-        self.outage, self.draining = None, False
-
-    def next_probe_delay(self) -> float:
-        return self._probe_backoff.next_delay()
-
-    def eject(self, rule: Ejection, reason: str, now: float) -> float:
+    def eject(self, rule: Ejection, reason: str, now: float, attempts: int) -> float:
         """Begin an ejection, and return its length."""
         again = now < self.ejected_until + rule.max_seconds
         seconds = min(rule.max_seconds, 2 * self._ejection_seconds) if again else rule.seconds
-        self.failures, self._ejection_seconds = 0, seconds
-        self.ejected_for, self.ejected_until = reason, now + seconds
-        self.silent_since_ejection = True
+        self.run, self._ejection_seconds = None, seconds
+        self.ejected_for, self.ejected_at = reason, (now, attempts)
+        self.ejected_until = now + seconds
         return seconds
-
-    def readmit(self, now: float) -> None:
-        self.ejected_until = now

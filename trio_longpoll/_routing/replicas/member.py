@@ -1,63 +1,75 @@
 """One replica as one router knows it."""
 
 import math
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import Any
 
 import attrs
 
 from ..replica import Replica
 from ..statistics import State
 from .health import Health
+from .limit import Limit
 from .load import Load
+from .pool import Pool
 from .slots import Slots
 from .speed import Speed
 
 
-class TableView(Protocol):
-    """What a member needs of its table to answer a policy, which passes no arguments."""
-
-    def clock(self) -> float: ...
-    def mean_in_flight(self) -> float: ...
-    def refresh(self, member: "Member", now: float) -> None: ...
-
-
 @attrs.define(eq=False, repr=False)
 class Member:
-    """The :class:`Candidate` of a replica. It owns the record, the connection and what is known.
+    """The :class:`Candidate` of a replica: its record, its connection and what is known of it.
 
-    That is four small state machines: the ``slots`` taken, the load that the replica has
-    ``reported``, its ``speed`` and its ``health``. Attempts and probes feed them. The table decides
-    from them whether the member is usable.
+    ``evidence.py`` and probes feed its small state machines: the ``slots`` taken, their learned
+    ``limit``, the load that it has ``reported``, its ``speed`` and its ``health``. The table
+    decides from them whether the member is usable.
     """
 
-    table: TableView
     replica: Replica
     slots: Slots
-    speed: Speed
     weight: float
+    clock: Callable[[], float]
+    #: Asks for a probe, if the queue length that it reported is out of date.
+    refresh: Callable[["Member", float], None]
+    limit: Limit = attrs.Factory(Limit)
     reported: Load = attrs.Factory(Load)
+    speed: Speed = attrs.Factory(Speed)
     health: Health = attrs.Factory(Health)
 
     connection: Any = None
     listed: bool = True
-    #: In the roster, and so open to any call.
-    usable: bool = False
+    #: The pools that it is in, which is none unless it is usable.
+    pools: list[Pool] = attrs.Factory(list)
     #: Why an operator wants it sent nothing, if so: a drain, a split or a weight of 0.
     set_aside: str = ""
-    #: The attempts that it has been sent and has not refused.
-    calls: int = 0
     #: How far slow start has come, in tenths.
     slow_start_step: int = 10
     #: Set while it is kept although the source no longer lists it.
     kept_until: float | None = None
+
+    #: The attempts that it has been sent and has not refused, and its streams that are flowing.
+    calls: int = 0
+    streams: int = 0
+    #: When it last answered a call in any way, and when it last began to owe an answer.
+    heard_at: float = -math.inf
+    asked_at: float = -math.inf
+    #: Whose call it last answered, and when that last was someone else's than the one before.
+    last_caller: object = None
+    shared_at: float = -math.inf
+
+    #: A replica that fails fast is always idle, which must not count in its favour. So a call with
+    #: no good reply goes on counting as load, until its pool has begun a few rounds of others.
+    _unproven: float = 0.0
+    _unproven_in: Pool | None = None
+    _unproven_since: int = 0
 
     def __repr__(self) -> str:
         return f"<candidate {self.replica.id!r}, {self.state}, {self.in_flight} in flight>"
 
     @property
     def state(self) -> State:
-        if self.usable:
-            return "usable"
+        if self.pools:
+            return "usable" if self.replica.unhealthy is None else "unhealthy"
         if self.health.outage is not None:
             return "draining" if self.health.draining else "unavailable"
         if self.set_aside or not self.listed:
@@ -70,6 +82,8 @@ class Member:
         match self.state:
             case "usable":
                 return "" if self.kept_until is None else "no longer listed; kept while it answers"
+            case "unhealthy":
+                return self.replica.unhealthy or ""
             case "ejected":
                 return self.health.ejected_for
             case "connecting":
@@ -83,13 +97,12 @@ class Member:
         return self.listed and self.health.outage is None and self.connection is not None
 
     @property
-    def heard_at(self) -> float:
-        """When it last answered a call, with a response or the application's error."""
-        return max(self.speed.answered_at, self.health.error_reply_at)
-
-    @property
     def in_flight(self) -> int:
         return self.slots.taken
+
+    @property
+    def owes_an_answer(self) -> bool:
+        return self.slots.taken > self.streams
 
     @property
     def available(self) -> bool:
@@ -101,31 +114,40 @@ class Member:
 
     @property
     def load(self) -> float:
+        """Reading an old queue length here is what has it refreshed."""
         load: float = self.slots.taken
-        if self.reported.others or self.health.errors:
-            now = self.table.clock()
-            if self.reported.others:
-                load += self.reported.others_at(now)
-                if now > self.reported.stale_at:
-                    self.table.refresh(self, now)
-            if self.health.is_suspect(now):
-                return max(load, math.ceil(self.table.mean_in_flight()))
+        if self._unproven:
+            load = max(load, round(self._unproven_now()))
+        if self.reported.others:
+            load += self.reported.others_at(now := self.clock())
+            self.refresh(self, now)
         return load
 
     @property
     def latency(self) -> float | None:
-        if self.health.errors > 1:
-            return None
-        return self.speed.recent_mean(self.table.clock(), self.slots.taken > 0)
+        return self.speed.recent_mean(self.clock(), self.owes_an_answer)
 
     @property
     def peak_latency(self) -> float | None:
-        now = self.table.clock()
-        return None if self.health.is_suspect(now) else self.speed.peak(now, self.slots.taken > 0)
+        return self.speed.peak(self.clock(), self.owes_an_answer)
 
     @property
     def backlog(self) -> float:
-        """Its load in calls of the service's usual length. Only the built-in policies read this."""
+        """Its load in calls of the usual length. Only the built-in policies read this."""
         if self.speed.seems_slow:
-            return (self.load + 1) * self.speed.slowness(self.table.clock(), self.in_flight > 0) - 1
-        return self.load if self.reported.others or self.health.errors else self.slots.taken
+            return (self.load + 1) * self.speed.slowness(self.clock(), self.owes_an_answer) - 1
+        return self.load if self._unproven or self.reported.others else self.slots.taken
+
+    def add_unproven(self, pool: Pool, calls: float) -> None:
+        self._unproven = self._unproven_now() + calls
+        self._unproven_in, self._unproven_since = pool, pool.started
+
+    def _unproven_now(self) -> float:
+        if (pool := self._unproven_in) is None:
+            return 0.0
+        rounds = (pool.started - self._unproven_since) / (
+            4 * pool.in_flight + len(pool.healthy) + 1
+        )
+        if (calls := self._unproven * math.exp(-rounds)) < 0.1:
+            self._unproven, self._unproven_in = 0.0, None
+        return calls

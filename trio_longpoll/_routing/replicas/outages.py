@@ -1,6 +1,6 @@
 """Replicas that cannot be reached, and those that the source has lost.
 
-An outage takes a member out of the roster and forgets its queue length. It is then probed, at
+An outage takes a member out of its pools and forgets its queue length. It is then probed, at
 growing intervals, until it answers.
 """
 
@@ -9,6 +9,7 @@ from functools import partial
 
 from ..errors import ReplicaBusyError, ReplicaDiedError
 from ..events import ReplicaRecovered, ReplicaUnavailable
+from .health import Run
 from .member import Member
 from .table import Table
 
@@ -18,14 +19,16 @@ logger = logging.getLogger("trio_longpoll.router")
 def begin_outage(
     table: Table, member: Member, reason: str, now: float, *, draining: bool = False
 ) -> None:
-    is_news = member.health.outage is None
-    member.health.begin_outage(reason, draining)
+    health, is_news = member.health, member.health.outage is None
+    health.outage, health.draining = reason, draining
+    health.bad_news += 1
+    health.run = health.run or Run(table.attempts)  # Its next success then resets the backoff.
     member.reported.forget()
     table.settle(member)
     if member.kept_until is not None:
         table.drop(member, f"it is no longer listed, and {reason}")
     elif is_news:
-        table.observer.probe(member, now + member.health.next_probe_delay())
+        table.observer.probe(member, now + health.probe_backoff.next_delay())
         if member.listed:
             level = logging.INFO if draining else logging.WARNING
             id = member.replica.id
@@ -55,14 +58,14 @@ def probed(
         else:
             member.reported.report(answer, max(ours, member.in_flight), now)
         if member.health.outage is not None:
-            member.health.end_outage()
+            member.health.outage, member.health.draining = None, False
             recover(table, member)
 
 
 def recover(table: Table, member: Member) -> None:
-    """Put a member back in the roster and say so, unless something else still keeps it out."""
+    """Put a member back in its pools and say so, unless something else still keeps it out."""
     table.settle(member)
-    if member.usable:
+    if member.pools:
         logger.info("replica %r of %r has recovered", member.replica.id, table.service)
         table.observer.emit(ReplicaRecovered(member.replica))
 
@@ -92,9 +95,10 @@ def probe_unanswered(table: Table, member: Member, asked_at: float) -> None:
     if member.kept_until is None:
         return
     if member.heard_at < asked_at and any(
-        peer.usable and peer.kept_until is None for peer in table.members.values()
+        peer.pools and peer.kept_until is None for peer in table.members.values()
     ):
         table.drop(member, "it is no longer listed, and answers neither calls nor probes")
+        table.desert(member)
 
 
 def _keep_until(table: Table, member: Member, until: float, while_it_answers: bool) -> None:

@@ -83,7 +83,7 @@ class ReplicaSet(Mapping[str, Replica]):
         member = self._table.members[replica_id]
         if not member.available:
             raise trio.WouldBlock(f"replica {replica_id!r} of {self.service!r} is full")
-        self._table.take(member, 0)
+        self._table.take(member)
         try:
             yield member.replica
         finally:

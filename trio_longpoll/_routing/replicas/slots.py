@@ -32,7 +32,7 @@ PULL = 0.015
 
 @attrs.define(eq=False)
 class Slots:
-    """Owns the count of slots taken on one replica, and the limit to it."""
+    """The count of slots taken on one replica, and the limit to it."""
 
     capacity: int
     limit: int = attrs.Factory(lambda self: self.capacity, takes_self=True)
@@ -45,15 +45,9 @@ class Slots:
     _turn: int = 0
     _just_cancelled: bool = False
 
-    def take(self) -> bool:
-        """Take a slot, and return whether it was the last."""
-        self.taken += 1
-        return self.taken >= self.limit
-
-    def release(self) -> bool:
-        """Free a slot, and return whether it is the only free one."""
-        self.taken -= 1
-        return self.taken + 1 == self.limit
+    @property
+    def is_narrowed(self) -> bool:
+        return self._step > 0
 
     def resize(self, capacity: int) -> None:
         self.capacity = capacity
@@ -91,6 +85,11 @@ class Slots:
     def make_way(self, usual_seconds: float) -> float | None:
         """Like ``refused``, but for long enough that each of the others has had a try."""
         return self._narrow(self._longest_pause(usual_seconds))
+
+    def shed(self, usual_seconds: float) -> float | None:
+        """Like ``refused``, but each try may cost a caller its answer, so tries are few."""
+        self._pause, self.paused = self._longest_pause(usual_seconds), True
+        return self._narrow(self._pause)
 
     def widen(self) -> float | None:
         """Offer more slots. Return in how many seconds to do so again, unless all are open."""

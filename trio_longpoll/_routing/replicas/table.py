@@ -1,37 +1,35 @@
-"""The replica table: who is listed, who is usable, and how many slots each has taken.
+"""The replica table: who is listed, who is usable in which pools, and who has a free slot.
 
 It is synchronous, and is told the time. Whatever needs a task, it asks of its ``Observer``.
 
-A member is *listed* from its record's arrival to its removal. It is *usable*, and so in the roster,
-while it is also connected, has no outage, and is neither set aside by an operator nor ejected;
-``settle`` keeps that so. A removed member *retires* until its last slot is freed. If it is listed
-again before then it is revived, so that its calls in flight still count against its capacity.
+A member is *listed* from its record's arrival to its removal. It is *usable*, and so in the pools
+that admit it, while it is also connected, has no outage, and is neither set aside by an operator
+nor ejected; ``settle`` keeps that so. A removed member *retires* until its last slot is freed. If
+it is listed again before then it is revived, so that its calls still count against its capacity.
 """
 
 import logging
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 
 import attrs
 
 from ..events import ReplicaAdded, ReplicaRemoved, RouterEvent
-from ..policies.roster import Roster
 from ..replica import Replica
 from ..settings import Settings
 from ..statistics import Totals
-from .durations import Durations
 from .member import Member
+from .pool import UNLISTED, Pool
 from .slots import Slots
-from .speed import Baseline, Speed
-from .timers import Stalls, Timers
+from .timers import Timers
 
 logger = logging.getLogger("trio_longpoll.router")
 
-#: Probes that only refresh a queue length are limited, so that their cost does not grow with the
-#: number of replicas: to this many a second, and this many at once.
+#: Probes that only refresh a queue length are limited to this many a second, so that their cost
+#: does not grow with the number of replicas.
 REFRESH_RATE = 50
-REFRESH_BURST = 50
 
 
 class Observer:
@@ -48,43 +46,48 @@ class Observer:
 
 @attrs.define(eq=False)
 class Table:
-    """Owns the members of one service, and the roster of those that are usable."""
+    """The members of one service, and the index of their pools."""
 
     service: str
     settings: Settings = attrs.Factory(Settings)
     #: A table with no router, as in a ``ReplicaSet``, has no time: it is always zero.
     clock: Callable[[], float] = lambda: 0.0
-    #: Asks for the timers to be run, and for the waiting calls to be reviewed if ``changed``.
+    #: Asks for the timers to be run, and for the news below to be acted on.
     wake_at: Callable[[float], object] = lambda when: None
     observer: Observer = attrs.Factory(Observer)
 
     split: Mapping[str, float] | None = None
     drained: frozenset[str] = frozenset()
-    #: What is wrong with the service's settings, for the report.
+    #: What is wrong with the service's settings, and with each record that cannot be read.
     settings_error: str = ""
+    malformed: dict[str, str] = attrs.Factory(dict)
+    #: The source's snapshot that the table is up to. It is None until some membership has come.
+    snapshot_id: str | None = None
 
-    #: Whether any membership has come, even an empty one.
-    known: bool = False
     members: dict[str, Member] = attrs.Factory(dict)
-    roster: Roster = attrs.Factory(Roster)
     retiring: dict[tuple[str, str], Member] = attrs.Factory(dict)
     #: Oldest first.
     ejected: dict[Member, None] = attrs.Factory(dict)
+    #: How many members list each model. Those that list none are counted under ``UNLISTED``.
+    models: Counter[str] = attrs.Factory(Counter)
+    #: The whole service, and by model and version, every pool that a call has asked for.
+    everyone: Pool = attrs.Factory(Pool)
+    pools: dict[tuple[str | None, str | None], Pool] = attrs.Factory(
+        lambda self: {(None, None): self.everyone}, takes_self=True
+    )
     in_flight: int = 0
-    #: How many slots have ever been taken.
     attempts: int = 0
     #: The slots of the members whose first connection is still being made.
     slots_to_come: int = 0
-    #: Set when something other than a freed slot may let a waiting call go on, or fail.
+
+    #: News for the queue: any waiting call may now go on or fail; these members have more slots;
+    #: and these are not expected to answer the calls that they have.
     changed: bool = False
+    widened: list[Member] = attrs.Factory(list)
+    deserted: set[Member] = attrs.Factory(set)
+
     totals: Totals = attrs.Factory(Totals)
     timers: Timers = attrs.Factory(lambda self: Timers(self.wake_at), takes_self=True)
-    stalls: Stalls = attrs.Factory(lambda self: Stalls(self.timers), takes_self=True)
-    baseline: Baseline = attrs.Factory(Baseline)
-    #: How long attempts take: in all, and until their reply or their stream's head.
-    durations: Durations = attrs.Factory(Durations)
-    reply_times: Durations = attrs.Factory(Durations)
-
     _connecting: dict[Member, int] = attrs.Factory(dict)
     _refreshed_until: float = -math.inf
 
@@ -95,6 +98,60 @@ class Table:
         self.settings, self.split, self.drained = settings, split, drained
         for id in differing & self.members.keys():
             self.settle(self.members[id])
+        self._forget_pools()
+        self.note_change()
+
+    # Pools
+
+    def pool(self, model: str | None, version: str | None) -> Pool:
+        """A pool is indexed from the first time that it is asked for."""
+        if model is not None and model not in self.models:
+            model = UNLISTED
+        if (pool := self.pools.get((model, version))) is None:
+            pool = self.pools[model, version] = Pool(model, version)
+            for member in self.members.values():
+                if member.pools:
+                    _join(member, pool)
+            if self.ejected:  # They may be too many for the new pool.
+                self.note_change()
+        return pool
+
+    def _forget_pools(self) -> None:
+        """Drop the pools of models that no member lists, and of versions with no share."""
+        for model, version in list(self.pools):
+            if (model and model not in self.models) or (
+                version is not None and not (self.split and self.split.get(version))
+            ):
+                pool = self.pools.pop((model, version))
+                for member in self.members.values():
+                    if pool in member.pools:
+                        member.pools.remove(pool)
+
+    def settle(self, member: Member) -> None:
+        """Bring the pools into line with a member's state."""
+        member.set_aside = self._why_set_aside(member.replica)
+        if not member.reachable or member.set_aside or member in self.ejected:
+            _leave_pools(member)
+        elif not member.pools:
+            for pool in self.pools.values():
+                _join(member, pool)
+        self.note_change()
+
+    def _why_set_aside(self, replica: Replica) -> str:
+        if replica.id in self.drained:
+            return "it is drained"
+        if self.split is not None and not self.split.get(replica.version or ""):
+            return "the split gives its version no share"
+        return "" if replica.weight else "its weight is 0"
+
+    def note_change(self) -> None:
+        if not self.changed:
+            self.changed = True
+            self.wake_at(-math.inf)
+
+    def desert(self, member: Member) -> None:
+        """Have the calls that wait for this member's answer sent elsewhere, if they may be."""
+        self.deserted.add(member)
         self.note_change()
 
     # Membership
@@ -103,7 +160,7 @@ class Table:
         self, listed: Iterable[Replica], gone: Iterable[str], now: float
     ) -> tuple[list[str], list[str]]:
         """List and remove replicas; return the ids added and removed. A new address is both."""
-        warm = not (self.settings.slow_start and self.roster)
+        warm = not (self.settings.slow_start and self.everyone.healthy)
         added, removed = [], [id for id in gone if id in self.members]
         for id in removed:
             self._remove(self.members[id], "it is no longer listed")
@@ -113,12 +170,14 @@ class Table:
                 self._remove(member, "it is listed at another address")
                 removed.append(replica.id)
                 member = None
+            self._count_models(replica, 1)
             if member is None:
                 self._add(replica, warm, now)
                 added.append(replica.id)
             else:
+                self._count_models(member.replica, -1)
                 self._update(member, replica)
-        self.known = True
+        self._forget_pools()
         self.note_change()
         if added or removed:
             logger.info("replicas of %r: +%d, -%d", self.service, len(added), len(removed))
@@ -135,6 +194,18 @@ class Table:
         self.drop(member, why)
         self._end_retirement(member)
 
+    def connected(self, member: Member, connection: object | None) -> None:
+        """Give a member its connection, or take it away."""
+        member.connection = connection
+        self.slots_to_come -= self._connecting.pop(member, 0)
+        self.settle(member)
+
+    def _count_models(self, replica: Replica, step: int) -> None:
+        for model in replica.models or [UNLISTED]:
+            self.models[model] += step
+            if not self.models[model]:
+                del self.models[model]
+
     def _end_retirement(self, member: Member) -> None:
         if self.retiring.get(_identity(member.replica)) is member:
             del self.retiring[_identity(member.replica)]
@@ -146,7 +217,7 @@ class Table:
             self._update(member, replica)
         else:
             slots = Slots(replica.max_ongoing_requests)
-            member = Member(self, replica, slots, Speed(self.baseline), replica.weight)
+            member = Member(replica, slots, replica.weight, self.clock, self.refresh)
             self._connecting[member] = replica.max_ongoing_requests
             self.slots_to_come += replica.max_ongoing_requests
             self.members[replica.id] = member
@@ -158,11 +229,14 @@ class Table:
         self.observer.emit(ReplicaAdded(replica))
 
     def _update(self, member: Member, replica: Replica) -> None:
-        self._leave_roster(member)
-        member.slots.resize(replica.max_ongoing_requests)
+        _leave_pools(member)
+        self.deserted.discard(member)
+        if replica.unhealthy is not None:
+            self.desert(member)
         member.replica = replica
         member.weight = replica.weight * member.slow_start_step / 10
         member.kept_until = None
+        self.apply_limit(member)
         self.observer.reconfigure(member)
         self.settle(member)
         if member.health.outage is not None:
@@ -170,6 +244,7 @@ class Table:
 
     def _remove(self, member: Member, why: str) -> None:
         del self.members[member.replica.id]
+        self._count_models(member.replica, -1)
         self.ejected.pop(member, None)
         self.slots_to_come -= self._connecting.pop(member, 0)
         member.listed = False
@@ -181,94 +256,83 @@ class Table:
             self.observer.disconnect(member)
 
     def _warm(self, member: Member, now: float) -> None:
-        self._leave_roster(member)
+        _leave_pools(member)
         member.slow_start_step += 1
         member.weight = member.replica.weight * member.slow_start_step / 10
         self.settle(member)
         if member.slow_start_step < 10:
             self.timers.at(now + self.settings.slow_start / 9, partial(self._warm, member))
 
-    def connected(self, member: Member, connection: object | None) -> None:
-        """Give a member its connection, or take it away."""
-        member.connection = connection
-        self.slots_to_come -= self._connecting.pop(member, 0)
-        self.settle(member)
-
-    def settle(self, member: Member) -> None:
-        """Bring the roster into line with a member's state."""
-        member.set_aside = self._why_set_aside(member.replica)
-        if member.reachable and not member.set_aside and member not in self.ejected:
-            member.usable = True
-            self.roster.put(member)
-        else:
-            self._leave_roster(member)
-        self.note_change()
-
-    def _why_set_aside(self, replica: Replica) -> str:
-        if replica.id in self.drained:
-            return "it is drained"
-        if self.split is not None and not self.split.get(replica.version or ""):
-            return "the split gives its version no share"
-        return "" if replica.weight else "its weight is 0"
-
-    def _leave_roster(self, member: Member) -> None:
-        if member.usable:
-            member.usable = False
-            self.roster.remove(member)
-
-    def note_change(self) -> None:
-        if not self.changed:
-            self.changed = True
-            self.wake_at(-math.inf)
-
     # Slots
 
-    def take(self, member: Member, now: float) -> None:
+    def take(self, member: Member) -> None:
         self.in_flight += 1
         self.attempts += 1
         member.calls += 1
-        if member.slots.take() and member.usable:
-            self.roster.put(member)
-        if now > member.reported.stale_at:
-            self.refresh(member, now)
+        slots = member.slots
+        slots.taken += 1
+        if slots.taken >= slots.limit:
+            _note_availability(member)
 
     def release(self, member: Member) -> None:
         self.in_flight -= 1
-        was_full = member.slots.release()
-        if member.usable:
-            if was_full:
-                self.roster.put(member)
+        slots = member.slots
+        slots.taken -= 1
+        if member.pools:
+            if slots.taken + 1 == slots.limit:
+                _note_availability(member)
         elif member.listed:
             self.note_change()  # A broadcast may wait for it, although it is ejected.
-        elif not member.in_flight:
+        elif not slots.taken:
             self._end_retirement(member)
             self.observer.disconnect(member)
 
+    def apply_limit(self, member: Member) -> None:
+        """Hold a member to the lower of its record's capacity and its learned limit."""
+        capacity = int(min(member.replica.max_ongoing_requests, member.limit.calls))
+        if capacity != member.slots.capacity:
+            member.slots.resize(capacity)
+            self.limit_changed(member, None, 0)
+
     def limit_changed(self, member: Member, widen_in: float | None, now: float) -> None:
-        """Follow a change of a member's limit, and set the timer that its slots ask for."""
+        """Follow a change of a member's slots, and set the timer that they ask for."""
         if widen_in is not None:
             self.timers.at(now + widen_in, partial(self._widen, member))
-        if member.usable:  # Not ``settle``, which would have every waiting call looked at.
-            self.roster.put(member)
-        else:
+        _note_availability(member)
+        if not member.pools:
             self.note_change()
+        elif member.available:  # Not ``changed``, which would have every waiting call looked at.
+            self.widened.append(member)
+            self.wake_at(-math.inf)
 
     def _widen(self, member: Member, now: float) -> None:
         self.limit_changed(member, member.slots.widen(), now)
 
-    # Load
-
-    def mean_in_flight(self) -> float:
-        """The mean of the calls in flight, as a member that has none sees it: over the others."""
-        return self.in_flight / max(1, len(self.roster) - 1)
-
     def refresh(self, member: Member, now: float) -> None:
         """Have a stale queue length probed, if the allowance for that has room."""
-        if self._refreshed_until < now and member.reported.stale_at < now:
-            earliest = now - REFRESH_BURST / REFRESH_RATE
-            self._refreshed_until = max(self._refreshed_until, earliest) + 1 / REFRESH_RATE
+        if member.reported.stale_at < now and self._refreshed_until < now:
+            self._refreshed_until = max(self._refreshed_until, now - 1) + 1 / REFRESH_RATE
             member.reported.asked(now)
             self.observer.probe(member)
+
+
+def _join(member: Member, pool: Pool) -> None:
+    if pool.admits(member.replica):
+        member.pools.append(pool)
+        pool.roster_for(member.replica).put(member)
+        pool.choose_candidates()
+
+
+def _leave_pools(member: Member) -> None:
+    for pool in member.pools:
+        pool.roster_for(member.replica).remove(member)
+        pool.choose_candidates()
+    member.pools = []
+
+
+def _note_availability(member: Member) -> None:
+    for pool in member.pools:
+        pool.roster_for(member.replica).put(member)
 
 
 def _identity(replica: Replica) -> tuple[str, str]:

@@ -5,31 +5,31 @@ from typing import Any
 import trio
 
 from ..._core.tasks.nursery import open_hidden_nursery
-from ..calls.call import Call
+from ..calls.call import CallSpec
 from ..replicas.member import Member
-from .driver import Dispatcher
+from .driver import Driver
 
 
-async def broadcast(dispatcher: Dispatcher, call: Call, membership: trio.Event) -> dict[str, Any]:
-    """Make a call of its own for each member that passes ``call.where``."""
-    table = dispatcher.table
-    dispatcher.guard.check()
-    call.check()
+async def broadcast(driver: Driver, spec: CallSpec, membership: trio.Event) -> dict[str, Any]:
+    """Make a call of its own for each member that passes ``spec.where``."""
+    door, table = driver.door, driver.door.table
+    door.guard.check()
+    spec.check()
     await trio.lowlevel.checkpoint()
-    if not table.known:
+    if table.snapshot_id is None:
         with trio.move_on_after(table.settings.no_replica_timeout):
             await membership.wait()
-    dispatcher.guard.check()
-    if not table.known:
-        raise dispatcher.queue.placement.no_replica(call)
-    members = [m for m in table.members.values() if call.where is None or call.where(m.replica)]
+    door.guard.check()
+    if table.snapshot_id is None:
+        raise door.queue.placement.no_replica()
+    members = [m for m in table.members.values() if spec.where is None or spec.where(m.replica)]
     results: dict[str, Any] = {}
     answered = trio.Event()
 
     async def call_one(member: Member) -> None:
         try:
-            own = dispatcher.enter(Call(call.request, only=member))
-            results[member.replica.id] = await dispatcher.send(own)
+            own = door.enter(CallSpec(spec.request, only=member))
+            results[member.replica.id] = await driver.call(own)
         except Exception as error:
             results[member.replica.id] = error
         if len(results) == len(members):

@@ -6,31 +6,27 @@ import trio
 
 from ..calls.call import Call
 from ..replica import Replica
-from ..transport import Reply
-from .driver import Dispatcher
+from .driver import Driver
+from .nesting import Frame
 
 Chunk_co = TypeVar("Chunk_co", covariant=True)
 
 
 class Reader(trio.abc.AsyncResource):
-    """Owns a transport's channel of chunks, and decides the outcome of the stream's attempt.
+    """Reads a transport's channel of chunks, and tells the router how the stream goes."""
 
-    A head is no success yet: a model server sends it at once, and may then hang or break off. The
-    replica has *answered* with its first chunk, and the attempt ends with the stream.
-    """
-
-    def __init__(self, dispatcher: Dispatcher, call: Call, reply: Reply[Any]) -> None:
+    def __init__(
+        self, driver: Driver, call: Call, frame: Frame, channel: trio.abc.ReceiveChannel[Any]
+    ) -> None:
         assert call.attempt is not None
-        self._dispatcher = dispatcher
-        self._call = call
-        self.attempt = attempt = call.attempt
-        call.answered_by = attempt.member.replica
-        now = dispatcher.clock()
-        attempt.heard(reply, attempt.member.in_flight, now)
-        self.channel: trio.abc.ReceiveChannel[Any] = reply.value
+        self._driver, self._door = driver, driver.door
+        self._call, self._frame = call, frame
+        self.attempt = call.attempt
+        self.channel = channel
+        self._deadline = trio.current_effective_deadline()
         #: How long the caller has waited for the first chunk. Time in which it did not read is no
         #: fault of the replica, and is left out.
-        self._waited = now - attempt.started_at
+        self.waited = self._door.clock() - self.attempt.started_at
         self._was_asked = self._answered = self._ended = self._failed = self._closed = False
 
     async def receive(self) -> Any:
@@ -46,7 +42,7 @@ class Reader(trio.abc.AsyncResource):
                 raise trio.ClosedResourceError("this stream is closed") from error
             if not self._failed:
                 self._failed = True
-                self._dispatcher.fail(self._call, error)
+                self._driver.failed(self._call, self._frame, self.attempt, error)
             raise
 
     async def aclose(self) -> None:
@@ -55,26 +51,24 @@ class Reader(trio.abc.AsyncResource):
 
     @trio.lowlevel.enable_ki_protection
     def finish(self) -> None:
-        """End the attempt, as the caller leaves the stream's block."""
+        """Say how the stream went, as the caller leaves its block."""
         self._closed = True
-        attempt, now = self.attempt, self._dispatcher.clock()
         if self._was_asked and not self._answered:
-            attempt.abandoned(self._waited, now)
             return
-        if not self._answered:
-            attempt.first_chunk(self._waited, now)
-        deadline = trio.current_effective_deadline()
+        attempt, door = self.attempt, self._door
+        door.first_chunk(attempt, self.waited)
+        deadline, now = trio.current_effective_deadline(), door.clock()
         # The queue needs to know how much of a deadline a stream takes. If the caller lifted its
         # deadline once the stream had begun, that is only the time to the first chunk.
-        if deadline > self._call.deadline:
-            attempt.streamed(self._waited, now)
+        if deadline > self._deadline:
+            door.stream_ended(attempt, self.waited)
+        elif deadline < now and not self._ended:
+            door.stream_ended(attempt, attempt.started_at - now)
         else:
-            was_cut_short = deadline < now and not self._ended
-            attempt.streamed(now - attempt.started_at, now, cut_short=was_cut_short)
+            door.stream_ended(attempt, now - attempt.started_at)
 
     async def _receive_first(self) -> Any:
-        clock = self._dispatcher.clock
-        self._was_asked, asked_at = True, clock()
+        self._was_asked, asked_at = True, self._door.clock()
         try:
             chunk = await self.channel.receive()
             self._answered = True
@@ -83,10 +77,9 @@ class Reader(trio.abc.AsyncResource):
             self._answered = True
             raise
         finally:
-            now = clock()
-            self._waited += now - asked_at
+            self.waited += self._door.clock() - asked_at
             if self._answered:
-                self.attempt.first_chunk(self._waited, now)
+                self._door.first_chunk(self.attempt, self.waited)
 
 
 @final

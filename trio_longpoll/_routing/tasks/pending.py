@@ -7,10 +7,11 @@ from typing import Generic, Self, TypeVar, final
 import trio
 
 from ..callbacks import check_callback
-from ..calls.call import Call, latest_call, mark_as_inner
+from ..calls.call import Call
 from ..errors import CallCancelledError
 from ..replica import Replica
-from .driver import Dispatcher
+from .driver import Driver
+from .nesting import latest_call, mark_as_inner
 from .owner import Owner
 
 Response_co = TypeVar("Response_co", covariant=True)
@@ -27,22 +28,23 @@ class PendingCall(Generic[Response_co]):
 
     def __init__(
         self,
-        dispatcher: Dispatcher,
+        driver: Driver,
         call: Call,
+        deadline: float,
         owner: Owner,
         nursery: trio.Nursery,
     ) -> None:
         self._owner = owner
-        self._guard = dispatcher.guard
-        self._service = dispatcher.table.service
-        self._scope = trio.CancelScope(deadline=call.deadline)
+        self._guard = driver.door.guard
+        self._service = driver.door.table.service
+        self._scope = trio.CancelScope(deadline=deadline)
         self._cancelled = False
         self._replica: Replica | None = None
         self._done = trio.Event()
         self._error: BaseException | None = None
         self._traceback: TracebackType | None = None
         self._callbacks: list[Callable[[Self], object]] = []
-        nursery.start_soon(self._run, dispatcher, call)
+        nursery.start_soon(self._run, driver, call)
 
     def __repr__(self) -> str:
         return f"<trio_longpoll.PendingCall to {self._service!r}{', done' if self.done else ''}>"
@@ -77,9 +79,8 @@ class PendingCall(Generic[Response_co]):
         if not self.done:
             raise trio.WouldBlock
         if self._error is not None:
-            mark_as_inner(
-                latest_call.get(), self._error
-            )  # The reader may be a handler of another call.
+            # The reader may be a handler of another call.
+            mark_as_inner(latest_call.get(), self._error)
             raise self._error.with_traceback(self._traceback)
         return self._response
 
@@ -111,11 +112,11 @@ class PendingCall(Generic[Response_co]):
         else:
             self._callbacks.append(callback)
 
-    async def _run(self, dispatcher: Dispatcher, call: Call) -> None:
+    async def _run(self, driver: Driver, call: Call) -> None:
         what = f"the call to {self._service!r}"
         try:
             with self._scope:
-                self._response = await dispatcher.send(call)
+                self._response = await driver.call(call)
             if self._cancelled and self._scope.cancelled_caught:
                 self._error = CallCancelledError(f"{what} was cancelled")
             elif self._scope.cancelled_caught:
@@ -129,7 +130,8 @@ class PendingCall(Generic[Response_co]):
                 if not closed:
                     raise
         finally:
-            self._replica = call.answered_by
+            frame = latest_call.get()
+            self._replica = frame.answered_by if frame else None
             self._done.set()
             for callback in self._callbacks:
                 self._owner.post(callback, self)

@@ -1,35 +1,32 @@
 """A slot that is lent to the caller, whose block stands in for the transport."""
 
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 import trio
 
-from ..calls.call import Call
+from ..calls.call import CallSpec
 from ..replica import Replica
 from ..transport import Reply
-from .driver import Dispatcher
+from .driver import Driver
+from .nesting import open_frame
 
 
 @asynccontextmanager
-async def reserve(dispatcher: Dispatcher, make_call: Callable[[], Call]) -> AsyncIterator[Replica]:
-    """Hold a slot for the block.
-
-    ``@router.reserve()`` also works as a decorator, which runs this again for each call of the
-    function, with the same arguments. So it is given a way to make a call, and not a call.
-    """
-    call = dispatcher.enter(make_call())
+async def reserve(driver: Driver, spec: CallSpec) -> AsyncIterator[Replica]:
+    call, frame = driver.door.enter(spec), open_frame(driver)
     try:
-        call.open()
         await trio.lowlevel.cancel_shielded_checkpoint()
-        attempt = await dispatcher.wait(call)
-        attempt.lend()
+        attempt = await driver.wait(call)
+        interruptions: list[Exception] = []
         try:
-            with dispatcher.watching(call, attempt):
+            with driver.watching(call, attempt, interruptions):
                 yield attempt.member.replica
         except Exception as error:
-            dispatcher.fail(call, error)
+            driver.failed(call, frame, attempt, error, ours=error in interruptions)
             raise
-        dispatcher.finish(call, Reply(None))
+        driver.door.answered(call, attempt, Reply(None))
+        frame.answered_by = attempt.member.replica
     finally:
-        dispatcher.leave(call)
+        driver.door.leave(call)
+        frame.close()

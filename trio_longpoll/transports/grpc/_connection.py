@@ -116,6 +116,10 @@ class GRPCConnection:
             finally:
                 await messages.close()
 
+    def is_overload(self, error: Exception) -> bool:
+        """Whether an error of a call or a stream says that there are too many, as HTTP 429 does."""
+        return isinstance(error, grpc.Call) and error.code() is grpc.StatusCode.RESOURCE_EXHAUSTED
+
     def is_fault(self, error: Exception) -> bool:
         """Whether an error of a call or a stream counts against the replica, as HTTP 5xx does."""
         if not isinstance(error, grpc.Call):

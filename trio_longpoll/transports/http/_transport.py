@@ -3,7 +3,7 @@
 import ssl
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing, suppress
-from typing import final
+from typing import TypeVar, final
 
 import trio
 
@@ -20,6 +20,8 @@ from .._background import Background
 from .._reports import new_token, read_report
 from ._messages import Request, Response, parsed_headers
 from ._names import IDLE_SECONDS, PROBE_PATH, REPORT_HEADER, TOKEN_HEADER
+
+T = TypeVar("T")
 
 #: Left out of requests, so that one that came from elsewhere can be passed on as it is.
 _OWN_HEADERS = HOP_BY_HOP | {b"content-length", b"expect", TOKEN_HEADER}
@@ -127,7 +129,7 @@ class HTTPConnection:
         except ConnectionFailedError as error:
             raise unavailable(self._replica_id, error) from error
         response = Response(answer.status, parsed_headers(headers), body)
-        return Reply(response, queue_length, response.status >= 500, contended)
+        return reply_of(response, response.status, queue_length, contended)
 
     async def probe(self) -> int | None:
         try:
@@ -160,7 +162,7 @@ class HTTPConnection:
             headers, others, contended = self.take_report(answer)
             body.head = Response(answer.status, parsed_headers(headers))
             length = None if others is None else others + 1
-            yield Reply(body, length, answer.status >= 500, contended)
+            yield reply_of(body, answer.status, length, contended)
 
     async def _send(self, request: Request) -> Connection:
         if not isinstance(request, Request):
@@ -251,3 +253,10 @@ class ResponseBody(trio.abc.ReceiveChannel[bytes]):
 
 def unavailable(replica_id: str, error: ConnectionFailedError) -> ReplicaUnavailableError:
     return ReplicaUnavailableError(f"replica {replica_id!r}: {error}", maybe_ran=error.sent)
+
+
+def reply_of(value: T, status: int, queue_length: int | None, contended: bool) -> Reply[T]:
+    """Say what a status means for the router."""
+    if status < 400:
+        return Reply(value, queue_length, False, contended)
+    return Reply(value, queue_length, status >= 500, contended, status in (429, 503), status < 500)

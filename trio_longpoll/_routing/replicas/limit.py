@@ -1,0 +1,126 @@
+"""How many calls a replica can really work on, whatever its record says.
+
+Most servers take any number of requests, and queue them inside. Under overload that queue grows
+until every request waits longer than its caller does: the server is fully busy, and no one gets an
+answer. The cure is to keep the queue in the router, which can choose whom to serve.
+
+So there is no limit until calls are seen to suffer, and then one that keeps the replica's reply
+time near a *target*. After each *round* of answers, the limit is cut if they took longer than the
+target, and else it grows. It is gone again at the record's capacity, or once the replica has not
+been that busy for a while.
+
+Callers also leave for reasons of their own, as when a user presses Stop, and a busy engine is
+slower than an idle one without queueing anything. So neither sign counts alone. The limit begins
+when the share of the callers who leave, times how much slower the replica has become than when it
+was *calm*, is large; or when it answers no one at all.
+
+Times are to the first byte, and a cut spares the streams that are flowing, so those count neither
+way however long they last.
+"""
+
+from bisect import insort
+from math import exp, inf, log, sqrt
+from statistics import fmean
+
+import attrs
+
+from .speed import DECAY, ENOUGH, JITTER, NOTICEABLE, REPLIES
+
+#: The target is this share of the time that callers were seen to wait.
+SHARE_OF_PATIENCE = 1 / 3
+
+
+@attrs.define(eq=False)
+class Limit:
+    """The learned limit of one replica. Mean times are geometric, and are kept as logarithms."""
+
+    calls: float = inf
+    #: The calls that were given up since its last answer. It may still be working on them.
+    abandoned: int = 0
+    #: The moving average of the share of its calls that are given up.
+    lost_share: float = 0.0
+    lapses_at: float = inf
+    _patience: float = 0.0
+    _answers: int = 0
+    _recent: float = 0.0
+    #: The answers that had the fewest calls ahead of them, the newest first among equals.
+    _calmest: list[tuple[int, int, float]] = attrs.Factory(list)
+    _target: float = inf
+    _round: list[float] = attrs.Factory(list)
+    _round_began_at: float = -inf
+
+    def answered(self, seconds: float, ahead: int, started_at: float) -> None:
+        time = log(seconds + JITTER)
+        self._answers += 1
+        self._recent += (time - self._recent) / min(self._answers, REPLIES)
+        if self._answers <= ENOUGH or ahead <= self._calmest[-1][0]:
+            insort(self._calmest, (ahead, -self._answers, time))
+            del self._calmest[ENOUGH:]
+        self.abandoned = 0
+        self.lost_share = self.lost_share * (1 - 1 / REPLIES) if self.lost_share > JITTER else 0.0
+        if self.calls < inf and started_at >= self._round_began_at:
+            self._round.append(time)
+
+    def adjust(self, taken: int, streams: int, capacity: int, now: float) -> None:
+        """End the round if it is complete, with a cut or with growth."""
+        if taken + 1 > self.calls:
+            self._keep(now)
+        if len(self._round) < max(ENOUGH / 2, self.calls - streams):
+            return
+        time, calm = fmean(self._round), self._calm()
+        if exp(time) > max(self._target, NOTICEABLE * exp(calm)):
+            self._cut(taken, streams, time, now)
+            return
+        keeps_up = exp(time - calm) < sqrt(NOTICEABLE)
+        self.calls += max(1, (self.calls - streams) / 4) if keeps_up else 1
+        if self.calls >= capacity:
+            self.lift()
+        self._begin_round(now)
+
+    def lift(self) -> None:
+        self.calls = self._target = self.lapses_at = inf
+
+    def lost(self, seconds: float, patience: float, taken: int, streams: int, now: float) -> None:
+        """Take in a call that it had for ``seconds``, and whose caller waited for ``patience``."""
+        calm = self._calm()
+        if seconds < NOTICEABLE * exp(calm):
+            return
+        self.abandoned += 1
+        self.lost_share += (1 - self.lost_share) / REPLIES
+        self._patience = patience
+        self._keep(now)
+        # Before its first answers, the callers who leave early are all that there is to see.
+        answers_no_one = self.abandoned >= (ENOUGH if self._answers else max(ENOUGH, taken))
+        is_queueing = self._answers and self.lost_share * exp(self._recent - calm) > NOTICEABLE
+        if now - seconds >= self._round_began_at and (answers_no_one or is_queueing):
+            self._target = min(self._target, SHARE_OF_PATIENCE * patience)
+            # Cut twice as deep as usual, since it may first have abandoned calls to get through.
+            self._cut(taken, streams, max(log(seconds), self._recent) + log(2), now)
+
+    def shared(self, taken: int, streams: int, now: float) -> None:
+        """Take in that one tenant has most of its slots, while another needs it too."""
+        if self._target and exp(self._recent - self._calm()) > 2 * NOTICEABLE:
+            self._target = 0
+            self._cut(taken, streams, self._recent, now)
+
+    def _calm(self) -> float:
+        """Its reply time when it is not queueing. If replies vary, this errs on the high side."""
+        if not (times := [time for _, _, time in self._calmest]):
+            return log(JITTER)
+        mean = fmean(times)
+        return mean + sqrt(fmean([(time - mean) ** 2 for time in times]) / len(times))
+
+    def _cut(self, taken: int, streams: int, time: float, now: float) -> None:
+        """Of the calls that wait for an answer, keep about those that it is working on."""
+        working = min(exp(self._calm() - time), 1 / NOTICEABLE)
+        self.calls = streams + max(1, (min(self.calls, taken) - streams) * working)
+        self._keep(now)
+        self._begin_round(now)
+
+    def _keep(self, now: float) -> None:
+        if self.calls < inf:
+            self.lapses_at = now + DECAY + self._patience + exp(self._recent)
+
+    def _begin_round(self, now: float) -> None:
+        self._round.clear()
+        self._round_began_at = now

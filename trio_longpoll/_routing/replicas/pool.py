@@ -1,0 +1,44 @@
+"""A pool: the replicas that can do the same work."""
+
+import attrs
+
+from ..policies.roster import Roster
+from ..replica import Replica
+from .history import History
+
+#: Stands for every model that no replica lists. Only those that list none can serve it.
+UNLISTED = ""
+
+
+@attrs.define(eq=False)
+class Pool:
+    """A service's usable replicas, narrowed by model and version. The table keeps it up to date.
+
+    Calls wait by pool, and replicas are compared and ejected within one.
+    """
+
+    #: None does not narrow it.
+    model: str | None = None
+    version: str | None = None
+    healthy: Roster = attrs.Factory(Roster)
+    #: Those that fail their own health check, which get calls only if there is no other.
+    unhealthy: Roster = attrs.Factory(Roster)
+    #: Whichever of those two calls go to now.
+    candidates: Roster = attrs.Factory(lambda self: self.healthy, takes_self=True)
+    history: History = attrs.Factory(History)
+    in_flight: int = 0
+    #: How many attempts have begun.
+    started: int = 0
+    #: The moving average of how long a slot is held, as seen while calls wait.
+    held_seconds: float = 0.0
+
+    def admits(self, replica: Replica) -> bool:
+        """A replica that lists no models may serve any."""
+        has_model = self.model is None or self.model in replica.models or not replica.models
+        return has_model and self.version in (None, replica.version)
+
+    def roster_for(self, replica: Replica) -> Roster:
+        return self.healthy if replica.unhealthy is None else self.unhealthy
+
+    def choose_candidates(self) -> None:
+        self.candidates = self.healthy or self.unhealthy

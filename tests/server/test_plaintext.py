@@ -3,8 +3,8 @@
 import ssl
 
 import pytest
-import trio
 
+from tests.support.batches import until
 from tests.support.serving import ask
 from trio_longpoll import Access, open_server
 from trio_longpoll._cli.program import run
@@ -32,6 +32,5 @@ async def test_serve_takes_tokens_in_plain_text_only_when_told_to(network, nurse
     assert "--allow-plaintext" in capfd.readouterr().err
 
     nursery.start_soon(run, [*serve, "--memory", "--allow-plaintext"])
-    while not network.acceptors:
-        await trio.sleep(1)
+    await until(lambda: network.acceptors)
     assert (await ask("http://127.0.0.1:7411", "GET", "/v1/keys/a")).status == 401

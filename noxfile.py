@@ -59,13 +59,6 @@ def pytest(session: nox.Session) -> list[str]:
     return ["pytest", *(session.posargs or ["--numprocesses=auto", "--dist=worksteal"])]
 
 
-def install_release(session: nox.Session) -> Path:
-    """Return a folder with the released commit's files in source/, and its package in env/."""
-    folder = session.cache_dir.resolve() / "release"
-    session.run("python", "tests/release/install.py", folder)
-    return folder
-
-
 @nox.session
 def tests(session: nox.Session) -> None:
     """Run the tests. Arguments after -- go to pytest."""
@@ -79,14 +72,14 @@ def tests(session: nox.Session) -> None:
     session.run("coverage", "report", "--fail-under=95")
 
 
-@nox.session
+@nox.session(python=False)
 def release(session: nox.Session) -> None:
-    """Install the released commit beside the checkout, and test the two against each other."""
-    session.install(*WITH_EXTRAS, *group("tests"))
-    folder = str(install_release(session))
+    """Run the last release's manual on this code, and open a sample of each stored format."""
     # A missing etcd, Java or Node fails these tests, where it would skip others.
-    variables = {"TRIO_LONGPOLL_RELEASE": folder, "TRIO_LONGPOLL_REQUIRE_PROGRAMS": "1"}
-    session.run(*pytest(session), "tests/release", env=variables)
+    os.environ["TRIO_LONGPOLL_REQUIRE_PROGRAMS"] = "1"
+    # They mostly wait, so they get more workers than a small machine has cores.
+    arguments = session.posargs or ["--numprocesses=4", "--dist=worksteal"]
+    session.notify("tests", [*arguments, "tests/release"])  # Its environment has all they need.
 
 
 @nox.session(python=["3.12", "3.13", "3.14", "3.15"])
@@ -133,7 +126,9 @@ def bench(session: nox.Session) -> None:
         session.install("vllm-router")
     variables = {}
     if not re.search(r"--(no-peers|without[ =]release|release-python|help)", arguments):
-        variables["RELEASE_PYTHON"] = str(install_release(session) / "env" / "bin" / "python")
+        folder = session.cache_dir.resolve() / "release"
+        session.run("python", "tests/release/install.py", folder)
+        variables["RELEASE_PYTHON"] = str(folder / "bin" / "python")
     session.run("python", "-m", "tests.benchmarks", *session.posargs, env=variables)
 
 

@@ -45,22 +45,26 @@ def save_files(text, folder):
             (folder / named[1]).write_text(block)
 
 
-@asynccontextmanager
-async def open_shell(folder, url):
-    """Give a function that types a command into one bash, and stop its jobs afterwards."""
-    variables = {
+def shell_variables(url):
+    """The environment of a reader who has the package on the PATH, and no token."""
+    return {
         **{name: value for name, value in os.environ.items() if "TRIO_LONGPOLL" not in name},
         "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
         "TRIO_LONGPOLL_URL": url,
         "no_proxy": "127.0.0.1",
     }
 
+
+@asynccontextmanager
+async def open_shell(folder, url):
+    """Give a function that types a command into one bash, and stop its jobs afterwards."""
+
     async def type_in(line):
         await shell.process.stdin.send_all(f"{line}\necho $?\n".encode())
         return int(await shell.read_line())
 
-    options = {"cwd": folder, "env": variables, "stdin": subprocess.PIPE, "process_group": 0}
-    async with open_child(require("bash"), **options) as shell:
+    options = {"cwd": folder, "stdin": subprocess.PIPE, "process_group": 0}
+    async with open_child(require("bash"), env=shell_variables(url), **options) as shell:
         try:
             yield type_in
         finally:
@@ -71,16 +75,14 @@ async def open_shell(folder, url):
                 os.killpg(shell.process.pid, signal.SIGKILL)
 
 
-@in_the_soak
-@pytest.mark.parametrize("name", ["model-fleet", "feature-flags", "roll-out", "production"])
-async def test_a_guide_goes_as_it_says(name, tmp_path):
+async def follow(guide, folder):
+    """Type each command of a guide's text, and compare its output with what is shown."""
     require("curl"), require("openssl")
-    text, ports = with_free_ports((GUIDES / f"{name}.md").read_text())
-    save_files(text, tmp_path)
-    shutil.copy(EXAMPLES / "engine.py", tmp_path)
-    async with open_shell(tmp_path, f"http://127.0.0.1:{ports['7411']}") as type_in:
+    text, ports = with_free_ports(guide)
+    save_files(text, folder)
+    async with open_shell(folder, f"http://127.0.0.1:{ports['7411']}") as type_in:
         for number, (command, shown) in enumerate(steps(text)):
-            output = tmp_path / f"{number}.out"
+            output = folder / f"{number}.out"
             line = f"{{ {command}\n}} > {output.name} < /dev/null"
             status = await type_in(line)
             # A reader takes a moment between commands, in which processes start and changes spread.
@@ -92,6 +94,13 @@ async def test_a_guide_goes_as_it_says(name, tmp_path):
                     status = status if is_job else await type_in(line)
             assert not shown or matches(shown, output.read_text()), (command, output.read_text())
             assert status == 0, command
+
+
+@in_the_soak
+@pytest.mark.parametrize("name", ["model-fleet", "feature-flags", "roll-out", "production"])
+async def test_a_guide_goes_as_it_says(name, tmp_path):
+    shutil.copy(EXAMPLES / "engine.py", tmp_path)
+    await follow((GUIDES / f"{name}.md").read_text(), tmp_path)
 
 
 async def test_the_overload_program_prints_what_its_guide_says(tmp_path):

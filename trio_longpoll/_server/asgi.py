@@ -32,6 +32,7 @@ def asgi_app(
     access: Access | None = None,
     log_writes: bool = False,
     allow_anonymous: bool = False,
+    allow_plaintext: bool = False,
     allow_origins: Iterable[str] = (),
     limits: Limits | None = None,
     heartbeat: float = 10.0,
@@ -39,13 +40,27 @@ def asgi_app(
     """Return the routes of :func:`open_server` as an ASGI application, to serve or to mount.
 
     It must run in the trio run that owns the source, as under hypercorn's trio worker. The
-    arguments are those of :func:`open_server`; with no token, and without ``allow_anonymous``,
-    callers from other machines are refused. Connection limits are the ASGI server's business.
+    arguments are those of :func:`open_server`. It binds no address, so it checks each request
+    from another machine instead: with no token it needs ``allow_anonymous``, and for a token that
+    comes without TLS, ``allow_plaintext``. Connection limits are the ASGI server's business.
     """
     authorizer = Authorizer(token, read_token, access, allow_anonymous, allow_origins, log_writes)
     api = StateAPI(source, authorizer, limits, heartbeat)
     authorizer.check_lending(api.backend)
     api.open()
+
+    def why_refused(scope: Message, headers: Headers) -> str | None:
+        peer = scope.get("client")
+        if not peer or is_loopback(peer[0]):
+            return None
+        if authorizer.loopback_only:
+            return (
+                "with no token, only this machine may call; pass a token, or allow_anonymous=True"
+            )
+        may_take_tokens = allow_plaintext or scope.get("scheme") == "https"
+        if not (authorizer.tokenless or may_take_tokens) and b"authorization" in dict(headers):
+            return "the token came unencrypted; use TLS, or give asgi_app allow_plaintext=True"
+        return None
 
     async def app(scope: Message, receive: Receive, send: Send) -> None:
         api.backend.hub.guard.check_thread()
@@ -60,10 +75,9 @@ def asgi_app(
             raise ValueError(f"ASGI scopes of type {scope['type']!r} are not supported")
         else:
             exchange = ASGIExchange(scope, receive, send, SILENT_HEARTBEATS * heartbeat)
-            peer = scope.get("client")
             with suppress(trio.BrokenResourceError):
-                if authorizer.loopback_only and peer and not is_loopback(peer[0]):
-                    refusal = Refusal(403, "with no token, only this machine may call")
+                if reason := why_refused(scope, exchange.headers):
+                    refusal = Refusal(403, reason)
                     await exchange.respond(refusal.status, refusal.headers, refusal.body)
                 else:
                     await api.handle(exchange)

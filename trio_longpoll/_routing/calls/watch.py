@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import trio
 
+from ..._core.tasks.timers import STALL_SECONDS, Timer
 from ..replicas.attempt import Attempt
-from ..replicas.timers import STALL_SECONDS, Timer
 from .call import Call
 from .queue import Queue
 from .retries import Retries

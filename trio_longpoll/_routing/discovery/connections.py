@@ -10,12 +10,12 @@ import trio
 
 from ..._core.tasks.alarm import Alarm
 from ..._core.tasks.backoff import Backoff
+from ..._core.tasks.timers import STALL_SECONDS
 from ..._http.credentials import hide_password
 from ..events import RouterEvent
 from ..replicas import outages
 from ..replicas.member import Member
 from ..replicas.table import Observer, Table
-from ..replicas.timers import STALL_SECONDS
 from ..transport import Transport
 
 logger = logging.getLogger("trio_longpoll.router")

@@ -16,6 +16,7 @@ from functools import partial
 
 import attrs
 
+from ..._core.tasks.timers import Timers
 from ..events import ReplicaAdded, ReplicaRemoved, RouterEvent
 from ..replica import Replica
 from ..settings import Settings
@@ -23,7 +24,6 @@ from ..statistics import Totals
 from .member import Member
 from .pool import UNLISTED, Pool
 from .slots import Slots
-from .timers import Timers
 
 logger = logging.getLogger("trio_longpoll.router")
 

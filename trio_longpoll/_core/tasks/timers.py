@@ -7,7 +7,7 @@ from itertools import count
 from typing import Any, TypeAlias
 
 #: A timeout that fires this late shows that this process stood still. The answer may then be
-#: waiting unread in a socket, so the timeout says nothing of the replica.
+#: waiting unread in a socket, so the timeout says nothing of the peer.
 STALL_SECONDS = 0.5
 
 #: When it is due, its number, and its action, which is None once it is cancelled.
@@ -15,7 +15,7 @@ Timer: TypeAlias = list[Any]
 
 
 class Timers:
-    """A router's pending actions."""
+    """Pending actions. Their owner calls ``run`` when ``wake_at`` asks it to."""
 
     def __init__(self, wake_at: Callable[[float], object]) -> None:
         self._wake_at = wake_at

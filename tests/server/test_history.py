@@ -1,7 +1,9 @@
+import logging
+
 import pytest
 
 from tests.support.serving import ask, open_served
-from trio_longpoll import Access, AuthError, HistoryError, open_host
+from trio_longpoll import Access, AuthError, HistoryError, open_client, open_host, open_server
 
 TOKENS = {
     "ops": {"token": "ops-secret", "read": [""], "write": [""]},
@@ -100,3 +102,18 @@ async def test_a_change_of_settings_is_told_as_its_commands_with_those_that_undo
     for odd in ({"drained": ["--url=elsewhere"]}, {"split": 7}, [1]):
         await told({})
         assert (await told(odd))[1][0][0] == "set _services/llm"
+
+
+async def test_routers_reports_stay_out_of_the_log_of_writes(host, caplog):
+    caplog.set_level(logging.INFO, "trio_longpoll.writes")
+    async with (
+        open_server(host, port=0, log_writes=True) as server,
+        open_client(server.url) as client,
+        client.lease(60) as lease,
+    ):
+        await client.publish({"_routers/llm/1": 1}, lease=lease)
+        assert not caplog.messages
+        await client.publish({"_routers/llm/1": 1, "replicas/llm/1": 1}, lease=lease)
+        await client.publish({"_routers/llm/2": 1})
+        await client.forget_history("a")
+        assert len(caplog.messages) == 3

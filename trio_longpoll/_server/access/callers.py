@@ -11,9 +11,10 @@ from ..._core.errors import lease_lost
 from ..._core.publish import Publish
 from ..._core.tasks.slices import in_slices
 from ..._http.refusal import Refusal
+from ..._routing.operating.status import REPORTS
 from ..._wire.messages import FORBIDDEN
 from .grants import Grant
-from .holders import add_holder, holders_of, is_holder
+from .holders import HOLDERS, add_holder, holders_of, is_holder
 from .scope import ALL, Scope
 from .tokens import TokenTable
 
@@ -44,8 +45,10 @@ class Caller:
         """Raise a Refusal that names all that it may not read. No checkpoint follows the check."""
 
     def publish(self, publish: Publish, apply: Apply) -> Awaitable[str]:
-        """Apply a publish if it is allowed, and log it."""
-        return self._apply_and_log(publish, apply) if self._log_writes else apply(publish)
+        """Apply a publish if it is allowed, and log it unless it is a heartbeat."""
+        if self._log_writes and not _is_heartbeat(publish):
+            return self._apply_and_log(publish, apply)
+        return apply(publish)
 
     def feed_key(self, name: str | None) -> Hashable:
         """What a feed that it has named is filed under."""
@@ -188,6 +191,15 @@ async def _outside(is_allowed: Callable[[str], bool], texts: Iterable[str]) -> l
     async for part in in_slices(texts):
         found += filterfalse(is_allowed, part)
     return found
+
+
+def _is_heartbeat(publish: Publish) -> bool:
+    """Whether it only sets routers' reports or notes a lease's holder, and under a lease."""
+    return (
+        publish.lease_id is not None
+        and not publish.remove
+        and all(key.startswith((REPORTS, HOLDERS)) for key in publish.updates)
+    )
 
 
 def _describe(publish: Publish) -> str:

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from tests.cli.running import state_of
-from trio_longpoll import open_host
+from tests.cli.running import open_serve, state_of
+from trio_longpoll import open_client, open_host
 
 REPLICAS = {f"replicas/llm/{id}": {"address": id, "version": f"v{id}"} for id in "12"}
 WRITES = [
@@ -102,3 +102,10 @@ async def test_forgetting_warns_while_the_key_still_has_its_value(cli, host):
     await host.publish(remove=["secret"])
     assert (await cli("history", "--forget", "secret"))[2] == ""
     assert "hunter2" not in (await cli("history"))[1]
+
+
+@pytest.mark.parametrize(("flags", "kept"), [((), 2), (("--history", 1), 1)])
+async def test_serve_keeps_a_history_even_in_memory(flags, kept):
+    async with open_serve(*flags) as url, open_client(url) as client:
+        await client.rollback(await client.publish({"a": 1}))
+        assert len((await client.history()).entries) == kept

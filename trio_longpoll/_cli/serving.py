@@ -118,6 +118,8 @@ def _check_flags(options: Namespace) -> None:
             raise ValueError(f"{flag(name)} needs the name of a file")
     if not 0 <= options.port <= 65535:  # Before a file is named for it.
         raise ValueError(f"--port must be from 0 to 65535, not {options.port}")
+    if options.relay and options.history is not None:
+        raise ValueError("a relay keeps no history of its own; pass --history to its server")
     for name, others in NEEDS.items():
         given = getattr(options, name) not in (None, False)
         if given and not any(getattr(options, other) for other in others):
@@ -153,25 +155,28 @@ async def _open_source(options: Namespace) -> AsyncIterator[tuple[Source, str]]:
     """Give the source, and how the log describes it."""
     async with AsyncExitStack() as stack:
         enter = stack.enter_async_context
+        history = True if options.history is None else options.history
         if urls := split_urls(options.relay or options.etcd):
-            source = await enter(_open_upstream(options, urls))
+            source = await enter(_open_upstream(options, urls, history))
             # The flags show whether there is a client certificate, which its SSLContext does not.
             backend_of(source).has_credentials = _has_credentials(options)
             what = ("as a relay of " if options.relay else "the state in etcd at ") + ", ".join(
                 urls
             )
         elif options.data is not None:
-            source, what = await enter(open_sqlite(options.data)), f"the state in {options.data}"
+            source = await enter(open_sqlite(options.data, history=history))
+            what = f"the state in {options.data}"
         elif options.memory or options.port == 0:
             source, what = (
-                await enter(open_host()),
+                await enter(open_host(history=history)),
                 "a state in memory, which ends with this process",
             )
         else:
             try:
                 # Not named for --bind too: a server that moves to another address keeps its state.
                 file = _make_state_directory() / f"{options.port}.sqlite"
-                source, what = await enter(open_sqlite(file)), f"the state in {file}"
+                source = await enter(open_sqlite(file, history=history))
+                what = f"the state in {file}"
             except (OSError, RuntimeError, StoreError) as error:  # RuntimeError: there is no home.
                 raise StoreError(
                     f"cannot keep the state of port {options.port} ({error}); pass --data FILE to "
@@ -186,7 +191,9 @@ def _make_state_directory() -> Path:
     return directory
 
 
-def _open_upstream(options: Namespace, urls: list[str]) -> AbstractAsyncContextManager[Source]:
+def _open_upstream(
+    options: Namespace, urls: list[str], history: int
+) -> AbstractAsyncContextManager[Source]:
     common: dict[str, Any] = {
         "allow_plaintext": options.allow_plaintext,
         "ssl_context": client_context(
@@ -208,7 +215,7 @@ def _open_upstream(options: Namespace, urls: list[str]) -> AbstractAsyncContextM
             f"etcd's {missing} is needed as well; "
             f"set TRIO_LONGPOLL_ETCD_{missing.upper()}, or pass --etcd-{missing}"
         )
-    return open_etcd(*urls, username=username, password=password, **common)
+    return open_etcd(*urls, username=username, password=password, history=history, **common)
 
 
 def raise_open_file_limit() -> None:
@@ -244,6 +251,7 @@ def _add_flags(parser: ArgumentParser) -> None:
     add_list(where, "--etcd", "URL", "in an etcd cluster")
     add_list(where, "--relay", "URL", "on another server")
     add = state.add_argument
+    add("--history", type=int, metavar="N", help="publishes to keep a history of (default: 1000)")
     add("--etcd-namespace", metavar="PREFIX", help="default: trio-longpoll/")
     add("--etcd-username", metavar="NAME", help="default: $TRIO_LONGPOLL_ETCD_USERNAME")
     add("--etcd-password", metavar="PASSWORD", help="default: $TRIO_LONGPOLL_ETCD_PASSWORD")

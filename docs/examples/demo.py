@@ -18,6 +18,7 @@ from contextlib import asynccontextmanager, closing
 from http.client import HTTPConnection, HTTPException
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Literal
 
 import trio
 
@@ -70,17 +71,20 @@ class Fleet:
     async def start_replica(self, name: str, version: str) -> None:
         flags = f"{REGISTER} --id {name} --version {version}".split()
         await self.run(name, *flags, "--", sys.executable, "-m", *UVICORN.split())
-        address = await self.wait_until(name, listed=True)
+        address = await self.wait_until(name, "well")
         self.pids[name] = int((await request(address, "GET"))[1])
         print(f"  replica {name}, {version}, is listed at {address} (pid {self.pids[name]})")
 
-    async def wait_until(self, name: str, *, listed: bool) -> str:
-        """Wait for a replica's record to come or to go. Returns its address, if it has one."""
+    async def wait_until(self, name: str, wanted: Literal["well", "unhealthy", "unlisted"]) -> str:
+        """Wait for a replica's record to say so. Returns its address, if it has one."""
         key = f"replicas/llm/{name}"
         with trio.fail_after(60), self.client.listen(key) as listener:
-            while (key in (batch := await listener.receive()).changed) != listed:
-                pass
-        return str(batch.changed[key].value["address"]) if listed else ""
+            while True:
+                update = (await listener.receive()).changed.get(key)
+                record = update.value if update else {}
+                state = "unhealthy" if "unhealthy" in record else "well" if record else "unlisted"
+                if state == wanted:
+                    return str(record.get("address", ""))
 
     async def stop(self, *names: str) -> None:
         for name in names:
@@ -179,17 +183,17 @@ async def demonstrate(fleet: Fleet) -> int:
 
         async with load.during("Replica c is killed", faulty=True):
             os.kill(fleet.pids["c"], signal.SIGKILL)
-            await fleet.wait_until("c", listed=False)
+            await fleet.wait_until("c", "unlisted")
             await fleet.running.pop("c").wait()
             print("  c is unlisted, and its register has exited")
 
         async with load.during("Replica b hangs", faulty=True):
             os.kill(fleet.pids["b"], signal.SIGSTOP)
-            await fleet.wait_until("b", listed=False)
-            print("  b fails its check, and is unlisted")
+            await fleet.wait_until("b", "unhealthy")
+            print("  b fails its check, and is marked as unhealthy")
             os.kill(fleet.pids["b"], signal.SIGCONT)
-            await fleet.wait_until("b", listed=True)
-            print("  b wakes up, and is listed again")
+            await fleet.wait_until("b", "well")
+            print("  b wakes up, and passes its check again")
 
         async with load.during("A rolling restart, from v1 to v2"):
             for old, new in [("a", "d"), ("b", "e")]:

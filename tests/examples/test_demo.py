@@ -42,7 +42,7 @@ async def test_the_demo_rides_out_a_crash_a_hang_and_a_rolling_restart():
     assert start.count("(pid ") == 5
     assert re.search(r"\d+ by a, \d+ by b, \d+ by c\n  failed: none$", steady)
     assert "c is unlisted" in crash
-    assert "b wakes up, and is listed again" in hang
+    assert "b wakes up, and passes its check again" in hang
     assert re.search(r"\d+ by a, \d+ by b, \d+ by d, \d+ by e\n  failed: none$", restart)
     assert "x GET" not in output
     assert re.fullmatch(r"[1-9]\d* requests, of which 0 failed that should not have\n", summary)

@@ -1,12 +1,12 @@
 import pytest
 
-from .manual import FILES
+from .manual import FILES, page
 
 
 @pytest.fixture
 def examples(tmp_path):
     """The test's folder, with a copy of the release's examples."""
-    for name, content in FILES.items():
+    for name in FILES:
         if name.startswith("docs/examples/"):
-            (tmp_path / name.removeprefix("docs/examples/")).write_bytes(content)
+            (tmp_path / name.removeprefix("docs/examples/")).write_text(page(name))
     return tmp_path

@@ -30,7 +30,14 @@ OPEN_RELAY = Break(
     "open_server(client, allow_anonymous=True)",
     "No process lends its credentials to anonymous callers:",
 )
-BREAKS = [LEASE_SECRET, OPEN_RELAY]
+STAYS_LISTED = Break(
+    "docs/examples/demo.py",
+    "(key in (batch := await listener.receive()).changed)",
+    "(key in (batch := await listener.receive()).changed"
+    ' and "unhealthy" not in batch.changed[key].value)',
+    "A check that fails everywhere stops no service.",
+)
+BREAKS = [LEASE_SECRET, OPEN_RELAY, STAYS_LISTED]
 
 
 def _read_commit():
@@ -50,7 +57,7 @@ PAGES = [name for name in FILES if name.endswith(".md")]
 
 
 def page(name):
-    """The text of a page, with the changelog's steps taken."""
+    """The text of a page or an example, with the changelog's steps taken."""
     text = FILES[name].decode()
     for each in BREAKS:
         if each.page == name:

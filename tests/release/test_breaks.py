@@ -1,4 +1,4 @@
-"""The manual is excused only from breaks that are real, listed, and explained by their error."""
+"""The manual is excused only from breaks that are listed, and a refusal names its step."""
 
 import re
 

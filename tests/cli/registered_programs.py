@@ -6,6 +6,7 @@ import socket
 import sys
 import threading
 import time
+from contextlib import suppress
 
 
 def listen():
@@ -69,6 +70,16 @@ def abrupt():
     with listen() as listener:
         while True:
             threading.Thread(target=answer, args=listener.accept()[:1], daemon=True).start()
+
+
+def engine():
+    """Prints its pid, and answers every request with it."""
+    say(os.getpid())
+    with listen() as listener:
+        while True:
+            with suppress(OSError), listener.accept()[0] as connection:
+                connection.recv(65536)
+                connection.sendall(b"HTTP/1.1 200 OK\r\nconnection: close\r\n\r\n%d" % os.getpid())
 
 
 def variables():

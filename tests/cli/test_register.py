@@ -70,7 +70,7 @@ async def read_log_until(child, words):
     return log.decode()
 
 
-async def test_uvicorn_is_listed_while_its_check_passes(server, host, changes):
+async def test_uvicorn_is_healthy_while_its_check_passes(server, host, changes):
     uvicorn = (sys.executable, "-m", "uvicorn", "tests.cli.registered_programs:app")
     arguments = ("--check=/health", "--", *uvicorn, "--port={port}", "--no-access-log")
     async with open_register(server.url, HTTP, *arguments) as child:
@@ -78,15 +78,15 @@ async def test_uvicorn_is_listed_while_its_check_passes(server, host, changes):
         async with open_router(host, "s", HTTPTransport()) as router:
             replica = router.statistics().replicas["a"].replica
             assert (await router.call(Request("GET", "/toggle"))).body == b"from uvicorn"
-        assert await changes() is None
+        assert "answered with 503" in (await changes())["unhealthy"]["reason"]
         async with HTTPTransport().connect(replica) as connection:
             await connection.call(Request("GET", "/toggle"))
-        assert (await changes())["address"] == replica.address
+        assert "unhealthy" not in await changes()
         child.process.terminate()
         assert await changes() is None
         code, log = await finish(child)
     assert code == 128 + signal.SIGTERM  # uvicorn ends by raising the signal again.
-    assert f"the check fails: GET {replica.address}/health was answered with 503" in log
+    assert f"'a' is unhealthy: GET {replica.address}/health was answered with 503" in log
     assert "Application shutdown complete" in log
 
 
@@ -110,15 +110,15 @@ async def test_nginx_is_checked_on_a_url_and_stopped_by_its_own_signal(
     assert code == 0 and "gracefully shutting down" in log
 
 
-async def test_a_grpc_server_is_listed_while_its_service_is_serving(server, changes):
+async def test_a_grpc_server_is_healthy_while_its_service_is_serving(server, changes):
     arguments = ("--check=grpc:search", "--", *PROGRAM, "grpc_health")
     async with open_register(server.url, TCP, *arguments, stdin=subprocess.PIPE) as child:
         for status in ["SERVING", "NOT_SERVING", "SERVING"]:
             await child.process.stdin.send_all(f"{status}\n".encode())
-            assert bool(await changes()) == (status == "SERVING")
+            assert ("unhealthy" not in await changes()) == (status == "SERVING")
         child.process.terminate()
         _, log = await finish(child)
-    assert "the check fails: its gRPC health is NOT_SERVING" in log
+    assert "'a' is unhealthy: its gRPC health is NOT_SERVING" in log
 
 
 async def test_the_record_and_the_command_are_as_given_and_so_is_the_exit_code(server, changes):
@@ -147,14 +147,14 @@ async def test_the_record_and_the_command_are_as_given_and_so_is_the_exit_code(s
         assert (await finish(child))[0] == 7
 
 
-async def test_a_running_server_is_listed_while_it_takes_connections(server, changes):
+async def test_a_running_server_is_healthy_while_it_takes_connections(server, changes):
     port = free_port()
     async with open_register(server.url, f"127.0.0.1:{port}") as child:
         with socket.create_server(("127.0.0.1", port)):
             assert await changes()
-        assert await changes() is None
+        assert "unhealthy" in await changes()
         with socket.create_server(("127.0.0.1", port)):
-            assert await changes()
+            assert "unhealthy" not in await changes()
             child.process.terminate()
             assert await changes() is None
             assert (await finish(child))[0] == 0

@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import sys
 from contextlib import AsyncExitStack, asynccontextmanager
 
 import pytest
@@ -132,3 +133,43 @@ async def test_the_command_gets_no_token_or_key(server):
     async with open_register(server.url, HTTP, *command, env=os.environ | given) as child:
         inherited = set((await child.read_line()).split())
     assert inherited & given.keys() == {"TRIO_LONGPOLL_URL", "MODEL"}
+
+
+async def test_calls_go_on_when_every_server_fails_its_check(server, host):
+    uvicorn = (sys.executable, "-m", "uvicorn", "tests.cli.registered_programs:app")
+    arguments = ("--check=/health", "--check-interval=0.05", "--", *uvicorn, "--port={port}")
+    async with AsyncExitStack() as stack:
+        for id in "ab":
+            opening = open_register(server.url, HTTP, "--id", id, *arguments)
+            await stack.enter_async_context(opening)
+        router = await stack.enter_async_context(open_router(host, "s", HTTPTransport()))
+        for id in "ab":
+            await first_under(host, f"replicas/s/{id}")
+            await router.call(Request("GET", "/toggle"), where=lambda it, id=id: it.id == id)
+            await first_under(host, f"replicas/s/{id}", lambda record: "unhealthy" in record)
+        for _ in range(10):
+            assert (await router.call(Request("POST", "/"))).body == b"from uvicorn"
+        assert [each.state for each in router.statistics().replicas.values()] == ["unhealthy"] * 2
+
+
+async def test_an_idempotent_call_leaves_a_stopped_server_once_that_fails_its_check(server, host):
+    brisk = ("--check-interval=0.05", "--check-timeout=0.5", "--", *PROGRAM, "engine")
+    async with (
+        open_register(server.url, HTTP, "--id=a", *brisk) as stopped,
+        open_register(server.url, HTTP, "--id=b", *brisk) as other,
+        open_router(host, "s", HTTPTransport()) as router,
+    ):
+        pid, other_pid = int(await stopped.read_line()), int(await other.read_line())
+        for id in "ab":
+            await router.call(Request("GET", "/"), where=lambda it, id=id: it.id == id)
+        allowed = {"a"}
+        os.kill(pid, signal.SIGSTOP)
+        try:
+            options = {"idempotent": True, "where": lambda it: it.id in allowed}
+            call = router.submit(Request("GET", "/"), **options)
+            assert router.statistics().replicas["a"].in_flight == 1
+            allowed.add("b")
+            with trio.fail_after(60):
+                assert int((await call.result()).body) == other_pid
+        finally:
+            os.kill(pid, signal.SIGCONT)

@@ -9,6 +9,7 @@ import pytest
 import trio
 import trustme
 from grpc_health.v1 import health, health_pb2_grpc
+from trio.testing import wait_all_tasks_blocked
 
 from tests.support.serving import open_hypercorn
 from tests.transports.grpc.servers import run_server
@@ -20,11 +21,13 @@ from trio_longpoll._core.source import backend_of
 KEY = "replicas/s/a"
 
 
-async def test_only_failures_in_a_row_unlist_and_silence_is_one(autojump_clock):
-    script, listed = iter("xx.xx.x?xx.."), []
+async def test_only_failures_in_a_row_make_it_unhealthy_and_silence_is_one(autojump_clock):
+    script, states = iter("xx.xx.x?xx.."), []
 
     async def check():
-        listed.append(bool((await host.get(KEY)).changed))
+        await wait_all_tasks_blocked()
+        record = (await host.get(KEY)).changed.get(KEY)
+        states.append(record and ("sick" if "unhealthy" in record.value else "well"))
         if (outcome := next(script, "end")) == "end":
             done.set()
         if outcome in ("?", "end"):
@@ -38,7 +41,7 @@ async def test_only_failures_in_a_row_unlist_and_silence_is_one(autojump_clock):
         )
         await done.wait()
         nursery.cancel_scope.cancel()
-    assert listed == [False] * 3 + [True] * 6 + [False] * 2 + [True] * 2
+    assert states == [None] * 3 + ["well"] * 6 + ["sick"] * 2 + ["well"] * 2
 
 
 @pytest.fixture
@@ -83,35 +86,31 @@ async def test_a_grpc_check_works_over_tls_and_for_a_long_name(identity):
         (["revoke", "get"], True, "could not unlist 'a', so it may stay listed for 60 s"),
     ],
 )
-async def test_the_log_says_whether_a_sick_server_was_really_unlisted(
+async def test_the_log_says_whether_a_stopped_server_was_really_unlisted(
     autojump_clock, caplog, monkeypatch, failing, stays, said
 ):
     async def unanswered(*arguments):
         raise SourceUnavailableError("too slow")
 
     async def check():
-        return trouble
+        return None
 
     def last_word():
         return [each.message for each in caplog.records if "listed" in each.message][-1]
 
     caplog.set_level("INFO")
-    trouble = None
-    async with open_host() as host, trio.open_nursery() as nursery:
+    async with open_host() as host:
         listing = ServerListing(host, "s", Replica("a", "x"), 60)
-        nursery.start_soon(listing.follow, Checker(check, 1, 5, 1))
-        await trio.sleep(5)
         with monkeypatch.context() as patch:
-            for name in failing:
-                patch.setattr(backend_of(host), name, unanswered)
-            trouble = "sick"
-            await trio.sleep(5)
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(listing.follow, Checker(check, 1, 5, 1))
+                await trio.sleep(5)
+                for name in failing:
+                    patch.setattr(backend_of(host), name, unanswered)
+                nursery.cancel_scope.cancel()
+            await listing.confirm_removal()
         assert bool((await host.get(KEY)).changed) == stays
         assert last_word().startswith(said)
-        trouble = None
-        await trio.sleep(5)
-        assert last_word() == "listed 'a' in 's', at x"
-        nursery.cancel_scope.cancel()
 
 
 async def test_a_grpc_check_tells_the_server_its_deadline():

@@ -8,8 +8,8 @@ FAULTS = [
         (
             "start calls that cannot finish",
             "_routing/calls/lane.py",
-            "calls is self.timely and self._is_late(call, now)",
-            "False",
+            "if not self._is_late(call, now):",
+            "if True:",
         ),
         (
             "eject no replica",
@@ -26,19 +26,13 @@ FAULTS = [
         (
             "never end an outage",
             "_routing/replicas/outages.py",
-            "            member.health.end_outage()\n",
-            "",
-        ),
-        (
-            "retry no attempt that timed out",
-            "_routing/calls/call.py",
-            "return error in self._timeouts",
-            "return False",
+            "member.health.outage, member.health.draining = None, False",
+            "pass",
         ),
         (
             "retry a call that may not run twice",
-            "_routing/calls/retries.py",
-            " or (maybe_ran and not call.idempotent)",
+            "_routing/calls/door.py",
+            " or (maybe_ran and not spec.idempotent)",
             "",
         ),
         (
@@ -74,7 +68,7 @@ FAULTS = [
         (
             "ignore a split",
             "_routing/calls/placement.py",
-            "if self.table.split is None:",
+            "if table.split is None or spec.only is not None:",
             "if True:",
         ),
     ]

@@ -33,13 +33,6 @@ FAULTS = [
         STATUS,
     ),
     Fault(
-        "miss the slow replica that routers avoid",
-        VERDICTS,
-        "if 2 * seen.calls < usual.calls and",
-        "if False and",
-        STATUS,
-    ),
-    Fault(
         "print a router's reason as it is",
         "_cli/status.py",
         "        printable(text),",

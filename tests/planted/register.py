@@ -47,13 +47,6 @@ FAULTS = [
         PARTS,
     ),
     Fault(
-        "leave a sick server's record when ending its lease fails",
-        "_cli/sidecar/listing.py",
-        "                await self.confirm_removal()\n",
-        "",
-        f"{PARTS} -k really_unlisted",
-    ),
-    Fault(
         "give up registering on a source that is not up yet",
         "_routing/discovery/registration.py",
         "if not entered and not wait_for_source:",

@@ -175,6 +175,24 @@ async def test_a_replica_is_ejected_for_its_own_faults_alone(host, work, how, na
     assert seen == [name] * failures
 
 
+async def test_an_idempotent_call_that_exhausts_a_replica_goes_to_another(host, work):
+    def echo(body, context):
+        context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "too many")
+
+    async with (
+        open_replica(host, "work", partial(add_methods, unary=[echo]), id="full"),
+        open_replica(host, "work", work.add_handlers),
+        open_router(host, "work", GRPCTransport()) as router,
+    ):
+        await until(lambda: [each.queue_length for each in replicas(router)] == [0, 0])
+        with pytest.raises(grpc.RpcError, match="RESOURCE_EXHAUSTED"):
+            await router.call(grpc_request("echo"), where=lambda each: each.id == "full")
+        with trio.fail_after(60):
+            while router.statistics().retries < 2:
+                await router.call(grpc_request("echo"), idempotent=True)
+        assert router.statistics().failures == 1
+
+
 def replicas(router):
     return router.statistics().replicas.values()
 

@@ -68,20 +68,22 @@ class Placement:
 
     def choose(self, call: Call, pool: Pool) -> Member | None:
         """A member with a free slot. With None the call has to wait, or has been given an error."""
+        candidates: Sequence[Candidate] = pool.candidates
         if call.is_plain:
             if not pool.candidates.free:
                 return None
-            return self._ask(self.plain_policy, call, pool.candidates)
-        if (only := call.spec.only) is not None:
+            member = self._ask(self.plain_policy, call, candidates)
+        elif (only := call.spec.only) is not None:
             return only if only.reachable and only.available else None
-        if not (pool.healthy.free or pool.unhealthy.free):
+        elif not (pool.healthy.free or pool.unhealthy.free):
             return None
-        candidates = self._eligible(call, pool)[1]
-        if call.tried and free_among(others := [c for c in candidates if c not in call.tried]):
-            candidates = others
-        member = self._ask(self.policy, call, candidates) if free_among(candidates) else None
-        # A key or a prefix would keep its calls on a failing replica. No other would then get the
-        # chance to do better with them, which is what shows whose fault it is.
+        else:
+            candidates = self._eligible(call, pool)[1]
+            if call.tried and free_among(others := [c for c in candidates if c not in call.tried]):
+                candidates = others
+            member = self._ask(self.policy, call, candidates) if free_among(candidates) else None
+        # A key, a prefix or a locality would keep its calls on a failing replica. No other would
+        # then get the chance to do better with them, which is what shows whose fault it is.
         run = member and member.health.run
         if run and run.wants_second_opinion and call.spec.tenant in run.tenants:
             run.wants_second_opinion = False

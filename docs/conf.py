@@ -33,5 +33,11 @@ def add_toctrees(app, page, source):
             source[0] += f'\n```{{toctree}}\n:caption: "{caption}"\n:hidden:\n\n{entries}```\n'
 
 
+def name_public_classes(app, what, name, obj, options, signature, returns):
+    """An argument that takes the Client or Lease of aio or blocking is typed with their base."""
+    return signature and re.sub(r"[~\w.]*\b(Client|Lease)Handle", r"\1", signature), returns
+
+
 def setup(app):
+    app.connect("autodoc-process-signature", name_public_classes)
     app.connect("source-read", add_toctrees)

@@ -9,8 +9,10 @@ call.
 # A router's queue cannot see asyncio.timeout, so calls take a timeout of their own.
 # ruff: noqa: ASYNC109
 
+# ``blocking`` is derived from this module, so a method must wait only in ``_call`` or ``_take``.
+
 import math
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, suppress
 from functools import partial
 from typing import Any, Self, TypeVar, Unpack, final, overload
@@ -20,8 +22,9 @@ import trio
 from . import _follow
 from ._bridge import handles
 from ._bridge.blocks import AsyncioBlock
-from ._bridge.handles import ChunkT, RequestT, ResponseT, opener
-from ._bridge.mailboxes import Mailbox
+from ._bridge.handles import ChunkT, RequestT, ResponseT, opener, unwrap
+from ._bridge.jobs import deadline_after, on_trio_clock, run_briefly
+from ._bridge.mailboxes import BatchMailbox
 from ._bridge.options import (
     CallOptions,
     ClientOptions,
@@ -35,12 +38,14 @@ from ._bridge.options import (
 )
 from ._bridge.portal import Portal
 from ._client import client
+from ._core.arguments import check_prefixes
 from ._core.history import History
 from ._core.source import NO_UPDATES
 from ._core.state.batch import Batch
 from ._routing import opening
 from ._routing.calls.call import Where
 from ._routing.discovery import registration
+from ._routing.protection import check_number
 from ._routing.replica import Replica
 from ._routing.transport import StreamingTransport, Transport
 
@@ -75,24 +80,25 @@ class Value(handles.ValueHandle[T]):
         timeout: float | None = None,
     ) -> T:
         """Wait until the value equals the argument, or satisfies it if it is callable."""
-        job = self._job(timeout, self._inner.wait_value, value_or_predicate, held_for=held_for)
-        return await job.wait_async()
+        return await self._call(
+            timeout, self._inner.wait_value, value_or_predicate, held_for=held_for
+        )
 
     def eventual_values(
         self, value_or_predicate: T | Callable[[T], bool] = lambda _: True, *, held_for: float = 0.0
     ) -> AsyncIterator[T]:
         """Iterate over the current value and later ones, or those that meet a condition."""
-        return _MailboxIterator(self._values(value_or_predicate, held_for))
+        return _Iterator(partial(self._take, self._values(value_or_predicate, held_for)))
 
 
-class _MailboxIterator(AsyncIterator[T]):
+class _Iterator(AsyncIterator[T]):
     """Used in place of a generator, which would be finished by the first cancelled wait."""
 
-    def __init__(self, mailbox: Mailbox[T]) -> None:
-        self._mailbox = mailbox
+    def __init__(self, take: Callable[[], Awaitable[T]]) -> None:
+        self._take = take
 
     async def __anext__(self) -> T:
-        return await self._mailbox.take_async(None)
+        return await self._take()
 
 
 @final
@@ -102,7 +108,7 @@ class Lease(handles.LeaseHandle):
     async def wait_lost(self, *, timeout: float | None = None) -> None:
         """Wait until :attr:`lost` is true."""
         with suppress(trio.ClosedResourceError):  # A lease ends with its client.
-            await self._job(timeout, self._inner.wait_lost).wait_async()
+            await self._call(timeout, self._inner.wait_lost)
 
 
 @final
@@ -111,7 +117,7 @@ class Listener(handles.ListenerHandle):
 
     async def receive(self, *, timeout: float | None = None) -> Batch:
         """Return all that is pending as one batch. A wait that is cut short loses nothing."""
-        return await self._inner.take_async(timeout)
+        return await self._take(self._inner, timeout)
 
     async def aclose(self) -> None:
         """Like :meth:`close`."""
@@ -143,46 +149,49 @@ class Client(handles.ClientHandle):
         self, *keys: str, prefixes: Iterable[str] = (), since: str | None = None
     ) -> Listener:
         """Watch keys, and every key under some prefixes."""
-        return Listener(self._portal, self._listen(keys, prefixes, since))
+        portal, prefixes = self._portal, check_prefixes(prefixes)
+        listen = partial(self._inner.listen, *keys, prefixes=prefixes, since=since)
+        return Listener(portal, BatchMailbox(portal, run_briefly(portal, listen), keys, prefixes))
 
     async def listen_for_change(
         self, snapshot_ids: Mapping[str, str | None], *, timeout: float | None = None
     ) -> Batch:
         """Return every key that is newer than its id, waiting until there is one."""
-        return await self._job(timeout, self._inner.listen_for_change, snapshot_ids).wait_async()
+        return await self._call(timeout, self._inner.listen_for_change, snapshot_ids)
 
     async def get(
         self, *keys: str, prefixes: Iterable[str] = (), timeout: float | None = None
     ) -> Batch:
         """Return the current values of keys and prefixes, at one snapshot."""
-        return await self._job(timeout, self._inner.get, *keys, prefixes=prefixes).wait_async()
+        return await self._call(timeout, self._inner.get, *keys, prefixes=prefixes)
 
     async def publish(
         self,
         updates: Mapping[str, Any] = NO_UPDATES,
         *,
-        lease: Lease | None = None,
+        lease: handles.LeaseHandle | None = None,
         timeout: float | None = None,
         **options: Unpack[PublishOptions],
     ) -> str:
         """Set and remove keys in one atomic step, as :meth:`trio_longpoll.Source.publish` does."""
-        return await self._publish(timeout, updates, lease, options).wait_async()
+        held = unwrap(lease)[1] if isinstance(lease, handles.LeaseHandle) else lease
+        return await self._call(timeout, self._inner.publish, updates, lease=held, **options)
 
     async def history(
         self, *keys: str, timeout: float | None = None, **options: Unpack[HistoryOptions]
     ) -> History:
         """Return the latest publishes that changed some keys or prefixes, newest first."""
-        return await self._job(timeout, self._inner.history, *keys, **options).wait_async()
+        return await self._call(timeout, self._inner.history, *keys, **options)
 
     async def rollback(self, id: str, *, message: str = "", timeout: float | None = None) -> str:
         """Undo one publish, as :meth:`trio_longpoll.Source.rollback` does."""
-        return await self._job(timeout, self._inner.rollback, id, message=message).wait_async()
+        return await self._call(timeout, self._inner.rollback, id, message=message)
 
     async def forget_history(
         self, key: str, *, message: str = "", timeout: float | None = None
     ) -> None:
         """Erase every value of a key from the history, for good."""
-        await self._job(timeout, self._inner.forget_history, key, message=message).wait_async()
+        await self._call(timeout, self._inner.forget_history, key, message=message)
 
     def lease(
         self, ttl: float, *, timeout: float | None = None
@@ -198,12 +207,12 @@ class Chunks(handles.ChunksHandle[T]):
 
     async def receive(self, *, timeout: float | None = None) -> T:
         """Return the next chunk, or raise :exc:`trio.EndOfChannel` after the last."""
-        return await self._mailbox.take_async(timeout)
+        return await self._take(self._mailbox, timeout)
 
     async def aclose(self) -> None:
         """Stop reading. The slot is held until the stream's block ends."""
         with suppress(trio.ClosedResourceError):
-            await self._job(None, self._close).wait_async()
+            await self._call(None, self._close)
 
     def __aiter__(self) -> Self:
         return self
@@ -222,7 +231,7 @@ class PendingCall(handles.PendingHandle[T]):
     async def result(self, *, timeout: float | None = None) -> T:
         """Wait for the response. If this wait is cut short, the call goes on."""
         if not self.done:
-            await self._job(timeout, self._done.wait).wait_async()
+            await self._call(timeout, self._done.wait)
         return self.result_nowait()
 
 
@@ -234,7 +243,7 @@ class Router(handles.RouterHandle[RequestT, ResponseT, ChunkT]):
         self, request: RequestT, *, timeout: float | None = None, **options: Unpack[CallOptions]
     ) -> ResponseT:
         """Send a request to one replica, waiting for a free slot, and return its response."""
-        return await self._job(timeout, self._inner.call, request, **options).wait_async()
+        return await self._call(timeout, self._inner.call, request, **options)
 
     def submit(
         self,
@@ -245,7 +254,21 @@ class Router(handles.RouterHandle[RequestT, ResponseT, ChunkT]):
         **options: Unpack[CallOptions],
     ) -> PendingCall[ResponseT]:
         """Like :meth:`call`, but in the background. ``deadline`` is a :func:`time.monotonic`."""
-        return self._submit(PendingCall, request, deadline, timeout, **options)
+        check_number(deadline, "deadline", -math.inf)
+        deadline = min(deadline, deadline_after(timeout))
+        submitted = []
+
+        def submit() -> PendingCall[ResponseT]:
+            due = on_trio_clock(deadline)
+            submitted.append(self._inner.submit(request, deadline=due, **options))
+            return PendingCall(self._portal, submitted[0], due)
+
+        try:
+            return run_briefly(self._portal, submit)
+        except BaseException:
+            for call in submitted:  # After Ctrl-C, the caller never gets it to cancel.
+                call.cancel()
+            raise
 
     def stream(
         self, request: RequestT, *, timeout: float | None = None, **options: Unpack[CallOptions]
@@ -266,16 +289,16 @@ class Router(handles.RouterHandle[RequestT, ResponseT, ChunkT]):
         self, request: RequestT, *, where: Where | None = None, timeout: float | None = None
     ) -> dict[str, ResponseT | Exception]:
         """Send a request to every listed replica at once; return each one's response or error."""
-        return await self._job(timeout, self._inner.broadcast, request, where=where).wait_async()
+        return await self._call(timeout, self._inner.broadcast, request, where=where)
 
 
 @final
 class Registration(handles.RegistrationHandle):
     """A :class:`trio_longpoll.Registration`."""
 
-    async def update(self, *, timeout: float | None = None, **fields: Any) -> None:
+    async def update(self, /, *, timeout: float | None = None, **fields: Any) -> None:
         """Change fields of the replica, such as ``models`` or ``max_ongoing_requests``."""
-        await self._job(timeout, self._inner.update, **fields).wait_async()
+        await self._call(timeout, self._inner.update, **fields)
 
 
 def open_client(
@@ -287,7 +310,7 @@ def open_client(
 
 @overload
 def open_value(
-    source: Client,
+    source: handles.ClientHandle,
     key: str,
     *,
     type: type[T],
@@ -297,7 +320,7 @@ def open_value(
 ) -> AbstractAsyncContextManager[Value[T | None]]: ...
 @overload
 def open_value(
-    source: Client,
+    source: handles.ClientHandle,
     key: str,
     *,
     type: type[T],
@@ -307,7 +330,7 @@ def open_value(
 ) -> AbstractAsyncContextManager[Value[T]]: ...
 @overload
 def open_value(
-    source: Client,
+    source: handles.ClientHandle,
     key: str,
     *,
     type: Any = ...,
@@ -316,7 +339,7 @@ def open_value(
     **options: Unpack[ValueOptions],
 ) -> AbstractAsyncContextManager[Value[Any]]: ...
 def open_value(
-    source: Client,
+    source: handles.ClientHandle,
     key: str,
     *,
     type: Any = Any,
@@ -330,7 +353,10 @@ def open_value(
 
 
 def open_view(
-    source: Client, *keys: str, timeout: float | None = None, **options: Unpack[ViewOptions]
+    source: handles.ClientHandle,
+    *keys: str,
+    timeout: float | None = None,
+    **options: Unpack[ViewOptions],
 ) -> AbstractAsyncContextManager[Value[Mapping[str, Any]]]:
     """Follow keys and prefixes, as :func:`trio_longpoll.open_view` does."""
     return AsyncioBlock(*opener(_follow.open_view, source, *keys, **options), Value, timeout)
@@ -338,20 +364,23 @@ def open_view(
 
 @overload
 def open_router(
-    source: Client,
+    source: handles.ClientHandle,
     service: str,
     transport: StreamingTransport[RequestT, ResponseT, ChunkT],
     **options: Unpack[RouterOptions],
 ) -> AbstractAsyncContextManager[Router[RequestT, ResponseT, ChunkT]]: ...
 @overload
 def open_router(
-    source: Client,
+    source: handles.ClientHandle,
     service: str,
     transport: Transport[RequestT, ResponseT],
     **options: Unpack[RouterOptions],
 ) -> AbstractAsyncContextManager[Router[RequestT, ResponseT, Any]]: ...
 def open_router(
-    source: Client, service: str, transport: Transport[Any, Any], **options: Unpack[RouterOptions]
+    source: handles.ClientHandle,
+    service: str,
+    transport: Transport[Any, Any],
+    **options: Unpack[RouterOptions],
 ) -> AbstractAsyncContextManager[Router[Any, Any, Any]]:
     """Route to a service's replicas, as :func:`trio_longpoll.open_router` does.
 
@@ -361,7 +390,7 @@ def open_router(
 
 
 def register(
-    source: Client,
+    source: handles.ClientHandle,
     service: str,
     replica: Replica,
     *,

@@ -6,38 +6,19 @@ are those of :mod:`trio_longpoll`. Methods that wait also take ``timeout=``, in 
 interrupts.
 """
 
-import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, suppress
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from itertools import repeat
-from typing import Any, Self, TypeVar, Unpack, final, overload
+from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, final, overload
 
 import trio
 
-from . import _follow
+from . import aio
 from ._bridge import handles
-from ._bridge.blocks import BlockingBlock
-from ._bridge.handles import ChunkT, RequestT, ResponseT, opener
-from ._bridge.options import (
-    CallOptions,
-    ClientOptions,
-    HistoryOptions,
-    PublishOptions,
-    RegisterOptions,
-    ReserveOptions,
-    RouterOptions,
-    ValueOptions,
-    ViewOptions,
-)
-from ._bridge.portal import Portal
-from ._client import client
-from ._core.history import History
-from ._core.source import NO_UPDATES
+from ._bridge.deriving import enters, makes, opens, waits
+from ._bridge.handles import Blocking, ChunkT, RequestT, ResponseT
+from ._bridge.options import RouterOptions, ValueOptions
 from ._core.state.batch import Batch
-from ._routing import opening
-from ._routing.calls.call import Where
-from ._routing.discovery import registration
 from ._routing.replica import Replica
 from ._routing.transport import StreamingTransport, Transport
 
@@ -61,45 +42,32 @@ T = TypeVar("T")
 
 
 @final
-class Value(handles.ValueHandle[T]):
+class Value(handles.ValueHandle[T], Blocking):
     """A :class:`trio_longpoll.Value`. Predicates run on the trio thread."""
 
-    def wait_value(
-        self,
-        value_or_predicate: T | Callable[[T], bool],
-        *,
-        held_for: float = 0.0,
-        timeout: float | None = None,
-    ) -> T:
-        """Wait until the value equals the argument, or satisfies it if it is callable."""
-        job = self._job(timeout, self._inner.wait_value, value_or_predicate, held_for=held_for)
-        return job.wait()
+    wait_value = waits(aio.Value[T].wait_value)
 
     def eventual_values(
         self, value_or_predicate: T | Callable[[T], bool] = lambda _: True, *, held_for: float = 0.0
     ) -> Iterator[T]:
         """Iterate over the current value and later ones, or those that meet a condition."""
         # A generator would be finished by the first wait that is interrupted.
-        return map(self._values(value_or_predicate, held_for).take, repeat(None))
+        values = self._values(value_or_predicate, held_for)
+        return map(waits(Value._take), repeat(self), repeat(values))
 
 
 @final
-class Lease(handles.LeaseHandle):
+class Lease(handles.LeaseHandle, Blocking):
     """A :class:`trio_longpoll.Lease`."""
 
-    def wait_lost(self, *, timeout: float | None = None) -> None:
-        """Wait until :attr:`lost` is true."""
-        with suppress(trio.ClosedResourceError):  # A lease ends with its client.
-            self._job(timeout, self._inner.wait_lost).wait()
+    wait_lost = waits(aio.Lease.wait_lost)
 
 
 @final
-class Listener(handles.ListenerHandle):
+class Listener(handles.ListenerHandle, Blocking):
     """A :class:`trio_longpoll.Listener`. Iterate over it, and close it with ``with``."""
 
-    def receive(self, *, timeout: float | None = None) -> Batch:
-        """Return all that is pending as one batch. A wait that is cut short loses nothing."""
-        return self._inner.take(timeout)
+    receive = waits(aio.Listener.receive)
 
     def __iter__(self) -> Self:
         return self
@@ -109,7 +77,7 @@ class Listener(handles.ListenerHandle):
 
 
 @final
-class Client(handles.ClientHandle):
+class Client(handles.ClientHandle, Blocking):
     """A :class:`trio_longpoll.Client`, made by :func:`open_client`."""
 
     @property
@@ -117,65 +85,22 @@ class Client(handles.ClientHandle):
         """Whether the feed is live."""
         return Value(self._portal, self._inner.connected)
 
-    def listen(
-        self, *keys: str, prefixes: Iterable[str] = (), since: str | None = None
-    ) -> Listener:
-        """Watch keys, and every key under some prefixes."""
-        return Listener(self._portal, self._listen(keys, prefixes, since))
-
-    def listen_for_change(
-        self, snapshot_ids: Mapping[str, str | None], *, timeout: float | None = None
-    ) -> Batch:
-        """Return every key that is newer than its id, waiting until there is one."""
-        return self._job(timeout, self._inner.listen_for_change, snapshot_ids).wait()
-
-    def get(self, *keys: str, prefixes: Iterable[str] = (), timeout: float | None = None) -> Batch:
-        """Return the current values of keys and prefixes, at one snapshot."""
-        return self._job(timeout, self._inner.get, *keys, prefixes=prefixes).wait()
-
-    def publish(
-        self,
-        updates: Mapping[str, Any] = NO_UPDATES,
-        *,
-        lease: Lease | None = None,
-        timeout: float | None = None,
-        **options: Unpack[PublishOptions],
-    ) -> str:
-        """Set and remove keys in one atomic step, as :meth:`trio_longpoll.Source.publish` does."""
-        return self._publish(timeout, updates, lease, options).wait()
-
-    def history(
-        self, *keys: str, timeout: float | None = None, **options: Unpack[HistoryOptions]
-    ) -> History:
-        """Return the latest publishes that changed some keys or prefixes, newest first."""
-        return self._job(timeout, self._inner.history, *keys, **options).wait()
-
-    def rollback(self, id: str, *, message: str = "", timeout: float | None = None) -> str:
-        """Undo one publish, as :meth:`trio_longpoll.Source.rollback` does."""
-        return self._job(timeout, self._inner.rollback, id, message=message).wait()
-
-    def forget_history(self, key: str, *, message: str = "", timeout: float | None = None) -> None:
-        """Erase every value of a key from the history, for good."""
-        self._job(timeout, self._inner.forget_history, key, message=message).wait()
-
-    def lease(self, ttl: float, *, timeout: float | None = None) -> AbstractContextManager[Lease]:
-        """Hold a lease for the length of a block, renewing it meanwhile."""
-        lease = self._inner.lease(ttl)
-        return BlockingBlock(self._portal, lambda: lease, Lease, timeout)
+    listen = makes(aio.Client.listen, Listener)
+    listen_for_change = waits(aio.Client.listen_for_change)
+    get = waits(aio.Client.get)
+    publish = waits(aio.Client.publish)
+    history = waits(aio.Client.history)
+    rollback = waits(aio.Client.rollback)
+    forget_history = waits(aio.Client.forget_history)
+    lease = enters(aio.Client.lease, Lease)
 
 
 @final
-class Chunks(handles.ChunksHandle[T]):
+class Chunks(handles.ChunksHandle[T], Blocking):
     """A :class:`trio_longpoll.Chunks`. Iterate over it."""
 
-    def receive(self, *, timeout: float | None = None) -> T:
-        """Return the next chunk, or raise :exc:`trio.EndOfChannel` after the last."""
-        return self._mailbox.take(timeout)
-
-    def close(self) -> None:
-        """Stop reading. The slot is held until the stream's block ends."""
-        with suppress(trio.ClosedResourceError):
-            self._job(None, self._close).wait()
+    receive = waits(aio.Chunks[T].receive)
+    close = waits(aio.Chunks[T].aclose)
 
     def __iter__(self) -> Self:
         return self
@@ -188,158 +113,83 @@ class Chunks(handles.ChunksHandle[T]):
 
 
 @final
-class PendingCall(handles.PendingHandle[T]):
+class PendingCall(handles.PendingHandle[T], Blocking):
     """A :class:`trio_longpoll.PendingCall`."""
 
-    def result(self, *, timeout: float | None = None) -> T:
-        """Wait for the response. If this wait is cut short, the call goes on."""
-        if not self.done:
-            self._job(timeout, self._done.wait).wait()
-        return self.result_nowait()
+    result = waits(aio.PendingCall[T].result)
 
 
 @final
-class Router(handles.RouterHandle[RequestT, ResponseT, ChunkT]):
+class Router(handles.RouterHandle[RequestT, ResponseT, ChunkT], Blocking):
     """A :class:`trio_longpoll.Router`. A ``timeout`` also tells its queue how long a call has."""
 
-    def call(
-        self, request: RequestT, *, timeout: float | None = None, **options: Unpack[CallOptions]
-    ) -> ResponseT:
-        """Send a request to one replica, waiting for a free slot, and return its response."""
-        return self._job(timeout, self._inner.call, request, **options).wait()
-
-    def submit(
-        self,
-        request: RequestT,
-        *,
-        deadline: float = math.inf,
-        timeout: float | None = None,
-        **options: Unpack[CallOptions],
-    ) -> PendingCall[ResponseT]:
-        """Like :meth:`call`, but in the background. ``deadline`` is a :func:`time.monotonic`."""
-        return self._submit(PendingCall, request, deadline, timeout, **options)
-
-    def stream(
-        self, request: RequestT, *, timeout: float | None = None, **options: Unpack[CallOptions]
-    ) -> AbstractContextManager[Chunks[ChunkT]]:
-        """Like :meth:`call`, but give the reply in chunks, and hold the slot for a block."""
-        return BlockingBlock(
-            self._portal, partial(self._inner.stream, request, **options), Chunks, timeout
-        )
-
-    def reserve(
-        self, *, timeout: float | None = None, **options: Unpack[ReserveOptions]
-    ) -> AbstractContextManager[Replica]:
-        """Hold a slot for the length of a block, to call a replica by yourself."""
-        reserve = partial(self._inner.reserve, **options)
-        return BlockingBlock(self._portal, reserve, lambda _, replica: replica, timeout)
-
-    def broadcast(
-        self, request: RequestT, *, where: Where | None = None, timeout: float | None = None
-    ) -> dict[str, ResponseT | Exception]:
-        """Send a request to every listed replica at once; return each one's response or error."""
-        return self._job(timeout, self._inner.broadcast, request, where=where).wait()
+    call = waits(aio.Router[RequestT, ResponseT, ChunkT].call)
+    submit = makes(aio.Router[RequestT, ResponseT, ChunkT].submit, PendingCall[ResponseT])
+    stream = enters(aio.Router[RequestT, ResponseT, ChunkT].stream, Chunks[ChunkT])
+    reserve = enters(aio.Router[RequestT, ResponseT, ChunkT].reserve, Replica)
+    broadcast = waits(aio.Router[RequestT, ResponseT, ChunkT].broadcast)
 
 
 @final
-class Registration(handles.RegistrationHandle):
+class Registration(handles.RegistrationHandle, Blocking):
     """A :class:`trio_longpoll.Registration`."""
 
-    def update(self, *, timeout: float | None = None, **fields: Any) -> None:
-        """Change fields of the replica, such as ``models`` or ``max_ongoing_requests``."""
-        self._job(timeout, self._inner.update, **fields).wait()
+    update = waits(aio.Registration.update)
 
 
-def open_client(*urls: str, **options: Unpack[ClientOptions]) -> AbstractContextManager[Client]:
-    """Run :func:`trio_longpoll.open_client` on a thread that ends with the block."""
-    return BlockingBlock(Portal(), partial(client.open_client, *urls, **options), Client, root=True)
+open_client = opens(aio.open_client, Client)
+open_view = opens(aio.open_view, Value[Mapping[str, Any]])
+register = opens(aio.register, Registration)
 
+if TYPE_CHECKING:  # A type checker cannot carry overloads through a function such as ``opens``.
 
-@overload
-def open_value(
-    source: Client,
-    key: str,
-    *,
-    type: type[T],
-    default: None,
-    timeout: float | None = ...,
-    **options: Unpack[ValueOptions],
-) -> AbstractContextManager[Value[T | None]]: ...
-@overload
-def open_value(
-    source: Client,
-    key: str,
-    *,
-    type: type[T],
-    default: T = ...,
-    timeout: float | None = ...,
-    **options: Unpack[ValueOptions],
-) -> AbstractContextManager[Value[T]]: ...
-@overload
-def open_value(
-    source: Client,
-    key: str,
-    *,
-    type: Any = ...,
-    default: Any = ...,
-    timeout: float | None = ...,
-    **options: Unpack[ValueOptions],
-) -> AbstractContextManager[Value[Any]]: ...
-def open_value(
-    source: Client,
-    key: str,
-    *,
-    type: Any = Any,
-    default: Any = ...,
-    timeout: float | None = None,
-    **options: Unpack[ValueOptions],
-) -> AbstractContextManager[Value[Any]]:
-    """Follow one key, as :func:`trio_longpoll.open_value` does."""
-    bound = opener(_follow.open_value, source, key, type=type, default=default, **options)
-    return BlockingBlock(*bound, Value, timeout)
+    @overload
+    def open_value(
+        source: handles.ClientHandle,
+        key: str,
+        *,
+        type: type[T],
+        default: None,
+        timeout: float | None = ...,
+        **options: Unpack[ValueOptions],
+    ) -> AbstractContextManager[Value[T | None]]: ...
+    @overload
+    def open_value(
+        source: handles.ClientHandle,
+        key: str,
+        *,
+        type: type[T],
+        default: T = ...,
+        timeout: float | None = ...,
+        **options: Unpack[ValueOptions],
+    ) -> AbstractContextManager[Value[T]]: ...
+    @overload
+    def open_value(
+        source: handles.ClientHandle,
+        key: str,
+        *,
+        type: Any = ...,
+        default: Any = ...,
+        timeout: float | None = ...,
+        **options: Unpack[ValueOptions],
+    ) -> AbstractContextManager[Value[Any]]: ...
+    def open_value(*args: Any, **options: Any) -> Any: ...
 
-
-def open_view(
-    source: Client, *keys: str, timeout: float | None = None, **options: Unpack[ViewOptions]
-) -> AbstractContextManager[Value[Mapping[str, Any]]]:
-    """Follow keys and prefixes, as :func:`trio_longpoll.open_view` does."""
-    return BlockingBlock(*opener(_follow.open_view, source, *keys, **options), Value, timeout)
-
-
-@overload
-def open_router(
-    source: Client,
-    service: str,
-    transport: StreamingTransport[RequestT, ResponseT, ChunkT],
-    **options: Unpack[RouterOptions],
-) -> AbstractContextManager[Router[RequestT, ResponseT, ChunkT]]: ...
-@overload
-def open_router(
-    source: Client,
-    service: str,
-    transport: Transport[RequestT, ResponseT],
-    **options: Unpack[RouterOptions],
-) -> AbstractContextManager[Router[RequestT, ResponseT, Any]]: ...
-def open_router(
-    source: Client, service: str, transport: Transport[Any, Any], **options: Unpack[RouterOptions]
-) -> AbstractContextManager[Router[Any, Any, Any]]:
-    """Route to a service's replicas, as :func:`trio_longpoll.open_router` does.
-
-    The transport, the policy and every callback run on the trio thread.
-    """
-    return BlockingBlock(
-        *opener(opening.open_router, source, service, transport, **options), Router
-    )
-
-
-def register(
-    source: Client,
-    service: str,
-    replica: Replica,
-    *,
-    timeout: float | None = None,
-    **options: Unpack[RegisterOptions],
-) -> AbstractContextManager[Registration]:
-    """List a replica in a service, as :func:`trio_longpoll.register` does."""
-    bound = opener(registration.register, source, service, replica, **options)
-    return BlockingBlock(*bound, Registration, timeout)
+    @overload
+    def open_router(
+        source: handles.ClientHandle,
+        service: str,
+        transport: StreamingTransport[RequestT, ResponseT, ChunkT],
+        **options: Unpack[RouterOptions],
+    ) -> AbstractContextManager[Router[RequestT, ResponseT, ChunkT]]: ...
+    @overload
+    def open_router(
+        source: handles.ClientHandle,
+        service: str,
+        transport: Transport[RequestT, ResponseT],
+        **options: Unpack[RouterOptions],
+    ) -> AbstractContextManager[Router[RequestT, ResponseT, Any]]: ...
+    def open_router(*args: Any, **options: Any) -> Any: ...
+else:
+    open_value = opens(aio.open_value, Value[T])
+    open_router = opens(aio.open_router, Router[RequestT, ResponseT, ChunkT])

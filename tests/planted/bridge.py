@@ -79,7 +79,7 @@ FAULTS = [
     Fault(
         "bridge: send a stream's timeout for entering as its gRPC deadline",
         "_bridge/blocks.py",
-        "deadline_is_for_opening.set(self._timeout is not None)",
+        "deadline_is_for_opening.set(self.timeout is not None)",
         "pass",
         f"{BOTH} -k not_its_grpc",
     ),

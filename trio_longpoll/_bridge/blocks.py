@@ -46,10 +46,10 @@ class RemoteBlock(Job[T]):
         #: Set once the block is entered, or has ended without that.
         self.settled = Flag()
         self.entered = self.leaving = False
-        self._opening = opening
-        self._wrap = wrap
-        self._timeout = timeout
-        self._root = root
+        self.opening = opening
+        self.wrap = wrap
+        self.timeout = timeout
+        self.root = root
         self._used = False
         self._left = trio.Event()
         self._from_body: BaseException | None = None
@@ -62,8 +62,8 @@ class RemoteBlock(Job[T]):
         self._used = True
 
     def begin(self) -> None:
-        self._deadline = deadline_after(self._timeout)
-        if self._root:
+        self._deadline = deadline_after(self.timeout)
+        if self.root:
             self.portal.launch(self)
         else:
             self.portal.post(self.start)
@@ -89,12 +89,7 @@ class RemoteBlock(Job[T]):
     def join(self) -> None:
         """If this is a client's block and it has ended, wait for its thread to end too."""
         thread = self.portal.thread
-        if (
-            self._root
-            and self.ended.is_set
-            and thread.is_alive()
-            and not self.portal.thread_is_gone
-        ):
+        if self.root and self.ended.is_set and thread.is_alive() and not self.portal.thread_is_gone:
             thread.join()
 
     def failure(self) -> BaseException | None:
@@ -114,13 +109,13 @@ class RemoteBlock(Job[T]):
     # For the trio thread
 
     async def _hold(self) -> T:
-        deadline_is_for_opening.set(self._timeout is not None)
-        opening = self._opening()
-        async with self.portal.serving(opening) if self._root else opening as given:
+        deadline_is_for_opening.set(self.timeout is not None)
+        opening = self.opening()
+        async with self.portal.serving(opening) if self.root else opening as given:
             assert self.scope is not None
             self.scope.deadline = math.inf
             await trio.lowlevel.checkpoint_if_cancelled()
-            self.value = self._wrap(self.portal, given)
+            self.value = self.wrap(self.portal, given)
             self.entered = True
             self._latest_call = latest_call.get()
             self.portal.set(self.settled)

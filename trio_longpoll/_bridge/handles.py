@@ -1,31 +1,27 @@
 """What the objects of ``aio`` and ``blocking`` have in common: every member that does not wait."""
 
-import math
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import AbstractAsyncContextManager, suppress
 from functools import partial
 from types import GenericAlias
-from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 import trio
 
 from .._client.client import Client
-from .._core.arguments import check_prefixes
 from .._core.leases.lease import Lease
 from .._core.source import SourceStatistics
 from .._core.state.batch import Batch
 from .._core.value import Value
 from .._routing.callbacks import check_callback
 from .._routing.discovery.registration import Registration
-from .._routing.protection import check_number
 from .._routing.replica import Replica
 from .._routing.router import Router
 from .._routing.statistics import RouterStatistics
 from .._routing.tasks.chunks import Chunks
 from .._routing.tasks.pending import PendingCall
-from .jobs import CallTimeoutError, Job, deadline_after, on_trio_clock, run_briefly
+from .jobs import CallTimeoutError, Job, deadline_after, run_briefly
 from .mailboxes import BatchMailbox, Mailbox
-from .options import CallOptions
 from .portal import Portal
 
 T = TypeVar("T")
@@ -57,10 +53,24 @@ class Handle(Generic[InnerT]):
             self._portal.check_process()
         return self._inner
 
-    def _job(
+    def _call(
         self, timeout: float | None, method: Callable[..., Awaitable[T]], /, *args: Any, **kw: Any
-    ) -> Job[T]:
-        return Job(self._portal, partial(method, *args, **kw), deadline_after(timeout))
+    ) -> Awaitable[T]:
+        return self._wait(Job(self._portal, partial(method, *args, **kw), deadline_after(timeout)))
+
+    async def _take(self, mailbox: Mailbox[T], timeout: float | None = None) -> T:  # noqa: ASYNC109
+        deadline = deadline_after(timeout)
+        while True:
+            await self._wait(Job(self._portal, mailbox.fill, deadline))
+            with suppress(IndexError):  # Another caller has taken it.
+                return mailbox.held.popleft()
+
+    async def _wait(self, job: Job[T]) -> T:
+        return job.wait() if isinstance(self, Blocking) else await job.wait_async()
+
+
+class Blocking:
+    """Marks a handle that waits by blocking its thread, so that its async methods never suspend."""
 
 
 def unwrap(handle: Handle[InnerT]) -> tuple[Portal, InnerT]:
@@ -148,23 +158,6 @@ class ClientHandle(Handle[Client]):
         """Return counts for monitoring and debugging."""
         return self._live.statistics()
 
-    def _listen(
-        self, keys: Iterable[str], prefixes: Iterable[str], since: str | None
-    ) -> BatchMailbox:
-        prefixes = check_prefixes(prefixes)
-        listen = partial(self._inner.listen, *keys, prefixes=prefixes, since=since)
-        return BatchMailbox(self._portal, run_briefly(self._portal, listen), keys, prefixes)
-
-    def _publish(
-        self,
-        timeout: float | None,
-        updates: Mapping[str, Any],
-        lease: object,
-        options: Mapping[str, Any],
-    ) -> Job[str]:
-        lease = unwrap(lease)[1] if isinstance(lease, LeaseHandle) else lease
-        return self._job(timeout, self._inner.publish, updates, lease=lease, **options)
-
 
 class RegistrationHandle(Handle[Registration]):
     @property
@@ -248,9 +241,6 @@ class PendingHandle(Handle[PendingCall[T]]):
         self._done.set()
 
 
-PendingT = TypeVar("PendingT")
-
-
 class RouterHandle(Handle[Router[RequestT, ResponseT, ChunkT]]):
     if not TYPE_CHECKING:  # Before Python 3.13, Generic would demand all three parameters.
         __class_getitem__ = classmethod(GenericAlias)
@@ -267,27 +257,3 @@ class RouterHandle(Handle[Router[RequestT, ResponseT, ChunkT]]):
     def statistics(self) -> RouterStatistics:
         """Return counts for monitoring and debugging."""
         return self._live.statistics()
-
-    def _submit(
-        self,
-        wrap: Callable[[Portal, PendingCall[ResponseT], float], PendingT],
-        request: RequestT,
-        deadline: float,
-        timeout: float | None,
-        **options: Unpack[CallOptions],
-    ) -> PendingT:
-        check_number(deadline, "deadline", -math.inf)
-        deadline = min(deadline, deadline_after(timeout))
-        submitted: list[PendingCall[ResponseT]] = []
-
-        def submit() -> PendingT:
-            due = on_trio_clock(deadline)
-            submitted.append(self._inner.submit(request, deadline=due, **options))
-            return wrap(self._portal, submitted[0], due)
-
-        try:
-            return run_briefly(self._portal, submit)
-        except BaseException:
-            for call in submitted:  # After Ctrl-C, the caller never gets it to cancel.
-                call.cancel()
-            raise

@@ -17,7 +17,7 @@ import trio
 from .._core.arguments import check_keys, check_prefixes
 from .._core.listening.listener import Listener
 from .._core.state.batch import Batch
-from .jobs import Job, deadline_after, run_briefly
+from .jobs import run_briefly
 from .portal import Portal
 
 T = TypeVar("T")
@@ -32,21 +32,7 @@ class Mailbox(Generic[T]):
         self.held: deque[T] = deque()
         self._waits: set[trio.CancelScope] = set()
 
-    def take(self, timeout: float | None) -> T:
-        deadline = deadline_after(timeout)
-        while True:
-            Job(self._portal, self._fill, deadline).wait()
-            with suppress(IndexError):  # Another caller has taken it.
-                return self.held.popleft()
-
-    async def take_async(self, timeout: float | None) -> T:  # noqa: ASYNC109
-        deadline = deadline_after(timeout)
-        while True:
-            await Job(self._portal, self._fill, deadline).wait_async()
-            with suppress(IndexError):
-                return self.held.popleft()
-
-    async def _fill(self) -> None:
+    async def fill(self) -> None:
         self._refresh()
         if not self.held:
             with trio.CancelScope() as wait:

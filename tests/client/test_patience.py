@@ -38,7 +38,7 @@ async def play_server(network, nursery, answer):
     async def accept():
         async with open_hidden_nursery() as connections:
             while True:
-                connections.start_soon(serve, await acceptor.accept())
+                connections.start_soon(serve, await acceptor.next())
 
     nursery.start_soon(accept)
 

@@ -66,7 +66,7 @@ async def refuse(exchange):
 
 def sending(data):
     async def handler(exchange):
-        await exchange._session.link.send_all(data)
+        exchange.connection.wire.write(data)
         await exchange.wait_gone()
 
     return handler

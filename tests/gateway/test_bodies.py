@@ -37,7 +37,8 @@ async def echo_as_it_comes(exchange):
 
 
 async def tokens(exchange):
-    exchange.call_when_gone((scope := trio.CancelScope()).cancel)
+    exchange.on_gone = (scope := trio.CancelScope()).cancel
+    exchange.watch()
     exchange.start(200, [])
     with scope:
         while True:
@@ -236,7 +237,7 @@ async def test_what_is_remembered_of_an_upload_does_not_wait_for_the_garbage_col
         gc.enable()
 
 
-async def test_a_small_request_takes_no_task_but_its_connections():
+async def test_a_small_request_takes_no_task_in_the_gateway():
     counts = []
 
     async def count(exchange):
@@ -249,7 +250,7 @@ async def test_a_small_request_takes_no_task_but_its_connections():
             before = living_tasks()
             await link.send_all(request("POST", body=b"hi"))
             await read_response(link)
-    assert counts[-1] == before
+    assert counts[-1] == before + 1  # The replica's handler.
 
 
 async def test_a_token_stream_keeps_no_prompt_and_leaves_nothing_behind():

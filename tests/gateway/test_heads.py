@@ -4,6 +4,7 @@ import pytest
 import trio
 
 from tests.support.serving import read_until
+from tests.support.wires import switch
 from tests.test_opentelemetry import traces  # noqa: F401
 
 from .rig import chunked, echo, in_turn, open_rig, read_response, refuse, request, sending
@@ -56,7 +57,7 @@ async def test_a_caller_cannot_say_where_it_is_from():
 async def test_a_trusted_proxy_in_front_can():
     async with open_rig(echo, trust_forwarded=True, rewrite_host=True) as rig:
         await rig.call(headers=CLAIMS)
-    assert rig.last.all("x-forwarded-for") == ["10.1.1.1, unknown"]
+    assert rig.last.all("x-forwarded-for") == ["10.1.1.1, 127.0.0.1"]
     assert rig.last.all("x-forwarded-proto") == ["https"]
     assert rig.last.all("x-forwarded-host") == ["shop.test"]
     assert rig.last.all("host") == ["127.0.0.1:40001"]
@@ -197,10 +198,9 @@ def offer(protocol):
 
 async def test_a_websocket_has_no_time_limit_and_holds_a_slot_until_it_closes():
     async def handler(exchange):
-        link, data = await exchange.switch_protocols([(b"upgrade", b"websocket")])
-        while data := data or await link.receive_some():
-            await link.send_all(data.upper())
-            data = b""
+        with switch(exchange, b"websocket") as link:
+            while data := await link.receive_some():
+                await link.send_all(data.upper())
 
     async with open_rig(handler) as rig:
         async with rig.connect(offer("WebSocket") + b"early") as link:
@@ -216,8 +216,8 @@ async def test_a_websockets_last_words_reach_a_caller_that_was_still_sending():
     farewell = b"x" * 400_000
 
     async def handler(exchange):
-        link, _ = await exchange.switch_protocols([(b"upgrade", b"websocket")])
-        await link.send_all(farewell)
+        with switch(exchange, b"websocket") as link:
+            await link.send_all(farewell)
 
     async with open_rig(handler) as rig, rig.connect(offer("websocket")) as link:
         await trio.sleep(5)
@@ -229,7 +229,7 @@ async def test_a_websockets_last_words_reach_a_caller_that_was_still_sending():
 async def test_no_other_upgrade_is_offered_to_a_replica_or_taken_from_it():
     async def handler(exchange):
         if exchange.upgrade:
-            await exchange.switch_protocols([(b"upgrade", b"h2c")])
+            switch(exchange, b"h2c").wire.close()
         else:
             await exchange.respond(200, [], b"plain")
 

@@ -241,6 +241,6 @@ async def test_the_access_log_names_the_replica_and_the_cause_but_not_the_query(
             await trio.sleep(5)
         await trio.sleep(5)
     answered, lost, left = [r.getMessage() for r in caplog.records if r.name.endswith(".access")]
-    assert answered == '- "POST /x" 200 4 0.250s replica=a'
+    assert answered == '127.0.0.1 "POST /x" 200 4 0.250s replica=a'
     assert '"POST /" 502' in lost and lost.endswith("replica=a error=replica_lost")
     assert '"GET /" 499 0' in left

@@ -8,6 +8,7 @@ import trio
 import trustme
 
 from tests.support.serving import read_until
+from tests.support.wires import switch
 from trio_longpoll._http.server import ServerSettings, open_http_server
 
 from .rig import echo, open_rig, read_response, request
@@ -63,10 +64,11 @@ async def test_a_secure_websocket_passes_and_ends_with_a_closure_alert():
             await echo(exchange)
             return
         schemes.append(dict(exchange.headers)[b"x-forwarded-proto"])
-        link, data = await exchange.switch_protocols([(b"upgrade", b"websocket")])
-        while len(data) < len(message):
-            data += await link.receive_some()
-        await link.send_all(data[::-1])
+        with switch(exchange, b"websocket") as link:
+            data = b""
+            while len(data) < len(message):
+                data += await link.receive_some()
+            await link.send_all(data[::-1])
 
     schemes = []
     offer = request("GET", "/", ["Connection: Upgrade", "Upgrade: websocket"])

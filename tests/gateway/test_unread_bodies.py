@@ -36,7 +36,7 @@ async def open_careless_rig(network):
 
     async def accept():
         while True:
-            nursery.start_soon(serve, await acceptor.accept())
+            nursery.start_soon(serve, await acceptor.next())
 
     acceptor = await network.listen("127.0.0.1", 0)
     async with open_rig(reply_timeout=10) as rig, open_hidden_nursery() as nursery:

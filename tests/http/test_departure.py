@@ -3,9 +3,12 @@
 import pytest
 import trio
 
-from tests.support.serving import open_raw, read_until
+from tests.support.serving import read_until
+from tests.support.wires import WireStream
 from trio_longpoll._http.server import ServerSettings, open_http_server
-from trio_longpoll._http.tls import TLSLink
+from trio_longpoll._http.sockets.network import current_network
+from trio_longpoll._http.sockets.tls import TLS
+from trio_longpoll._http.sockets.wire import Wire
 
 
 class Handler:
@@ -20,7 +23,8 @@ class Handler:
         self.called.set()
         with self.waiting:
             if self.by_callback:
-                exchange.call_when_gone(self.gone.set)
+                exchange.on_gone = self.gone.set
+                exchange.watch()
                 await self.gone.wait()
             else:
                 await exchange.wait_gone()
@@ -37,13 +41,12 @@ async def call(request, contexts):
     """A handler, and a connection to its server."""
     handler = Handler("callback" in request.param)
     settings = ServerSettings(ssl_context=contexts.server if "tls" in request.param else None)
-    async with (
-        open_http_server(handler, "127.0.0.1", 0, settings) as server,
-        open_raw(str(server.endpoint)) as link,
-    ):
-        if settings.ssl_context:
-            link = TLSLink(link, contexts.client, "127.0.0.1")
-        with trio.fail_after(20):
+    async with open_http_server(handler, "127.0.0.1", 0, settings) as server:
+        link = WireStream()
+        link.wire = Wire(server.reactor, link)
+        connected = await current_network.get().connect("127.0.0.1", server.endpoint.port)
+        link.wire.attach(connected, settings.ssl_context and TLS(contexts.client, "127.0.0.1"))
+        with link, trio.fail_after(20):
             yield handler, link
 
 
@@ -55,7 +58,8 @@ def post(size, version=b"1.1"):
 async def test_a_caller_that_half_closes_gets_its_answer(call, version):
     handler, link = call
     await link.send_all(post(2, version) + b"hi")
-    await link.send_eof()
+    await handler.called.wait()
+    link.wire.write_end()
     first = await link.receive_some()
     handler.waiting.cancel()
     answer = first + await read_until(link)
@@ -68,9 +72,9 @@ async def test_a_caller_that_closes_has_gone(call, half_closes_first):
     await link.send_all(post(0))
     await handler.called.wait()
     if half_closes_first:
-        await link.send_eof()
+        link.wire.write_end()
         await link.receive_some()
-    link.close_cleanly()
+    link.wire.close(cleanly=True)
     await handler.gone.wait()
 
 
@@ -78,10 +82,9 @@ async def test_a_caller_whose_close_is_stuck_behind_its_unread_body_has_gone(cal
     handler, link = call
     await link.send_all(post(10**9))
     await handler.called.wait()
-    while link.send_nowait(bytes(65536)):
-        pass
+    link.wire.write(bytes(50_000_000))
     await link.receive_some()  # With nothing left unread, its close sends no reset.
-    link.close()
+    link.wire.close()
     await handler.gone.wait()
 
 

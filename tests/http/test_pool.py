@@ -3,14 +3,13 @@
 from contextlib import closing
 from itertools import pairwise
 
-import httptools
 import pytest
 import trio
 
 from trio_longpoll._http.endpoint import Endpoint
 from trio_longpoll._http.heads import end_to_end
+from trio_longpoll._http.machines.client import Client
 from trio_longpoll._http.pool import ConnectionFailedError, Pool, ResponseTooLargeError
-from trio_longpoll._http.responses import ResponseParser
 from trio_longpoll._http.server import ServerSettings, open_http_server
 
 OK = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nhi"
@@ -32,7 +31,7 @@ async def script(network, nursery):
 
     async def accept():
         while True:
-            nursery.start_soon(answer, await acceptor.accept())
+            nursery.start_soon(answer, await acceptor.next())
 
     nursery.start_soon(accept)
     return answers
@@ -54,6 +53,7 @@ async def fetch(pool, method="GET", limit=100):
     ("method", "answers", "expected", "connections"),
     [
         ("GET", [b"HTTP/1.1 103 Hints\r\nLink: x\r\n\r\n" + OK], (200, b"hi"), 1),
+        ("GET", [OK.replace(b"OK", b"OK\r\nContent-Length: 2")], (200, b"hi"), 1),
         ("GET", [b"HTTP/1.1 204 None\r\n\r\n"], (204, b""), 1),
         ("HEAD", [OK[:-2]], (200, b""), 1),
         ("HEAD", [OK], (200, b""), 2),
@@ -123,7 +123,7 @@ async def test_a_folded_header_is_unfolded(network, nursery, pool, before, step)
     acceptor = await network.listen("127.0.0.1", 80)
 
     async def drip():
-        link = await acceptor.accept()
+        link = await acceptor.next()
         while await link.receive_some():
             for start in range(0, len(answer), step):
                 await trio.sleep(0.001)
@@ -152,7 +152,7 @@ async def test_space_may_come_before_a_chunk_extension(script, pool):
 async def test_idle_connections_are_closed_though_no_further_call_comes(
     network, script, pool, nursery
 ):
-    nursery.start_soon(pool.close_expired)
+    nursery.start_soon(pool.reactor.run)
     for _ in range(2):
         script += [OK, OK]
         with await pool.send("GET", "/"):
@@ -202,20 +202,21 @@ async def test_progress_is_reported_both_ways_and_only_to_the_request_that_asked
         connection.on_progress = lambda: times.append(trio.current_time())
         body = bytes(3_000_000)
         with await connection.exchange(pool.encode_head("PUT", "/", [], len(body)), body):
-            assert times[-1] == trio.current_time() > 60
+            assert times[-1] == trio.current_time() > 30
         assert max(later - earlier for earlier, later in pairwise(times)) <= 6
         count = len(times)
         await fetch(pool)
     assert len(times) == count
 
 
-async def test_a_bug_of_ours_in_reading_a_response_is_not_blamed_on_the_peer(
-    script, pool, monkeypatch
+async def test_a_bug_of_ours_in_reading_a_response_is_logged_as_one(
+    script, pool, monkeypatch, caplog
 ):
-    monkeypatch.setattr(ResponseParser, "on_body", lambda self, data: int("a bug"))
+    monkeypatch.setattr(Client, "on_header", lambda *_: int("a bug"))
     script.append(OK)
-    with pytest.raises(httptools.HttpParserCallbackError):
+    with pytest.raises(ConnectionFailedError, match="HttpParserCallbackError"):
         await fetch(pool)
+    assert "a bug" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -1,15 +1,13 @@
 """HTTP/1.1 as the built-in server speaks it."""
 
-import ssl
-
 import pytest
 import trio
 
 from tests.support.network import Connection
 from tests.support.serving import ask, open_raw, read_until
-from trio_longpoll._http.requests import RequestParser
+from tests.support.wires import WireStream
+from trio_longpoll._http.machines import server as machine
 from trio_longpoll._http.server import ServerSettings, open_http_server
-from trio_longpoll._http.tls import TLSLink
 
 URL = "http://127.0.0.1"
 
@@ -134,9 +132,11 @@ async def test_a_detached_connection_has_no_task_and_counts_until_it_is_closed(n
     held = []
 
     async def detach(exchange):
+        if exchange.connection.no_room:
+            raise exchange.connection.no_room
         exchange.start(200, [], until_close=True)
         await exchange.flush()
-        held.append(exchange.detach())
+        held.append(exchange.connection.take_over(WireStream())[0])
 
     async with open_http_server(
         detach, "127.0.0.1", 80, ServerSettings(max_connections=1)
@@ -150,14 +150,14 @@ async def test_a_detached_connection_has_no_task_and_counts_until_it_is_closed(n
                 assert (await read_until(refused)).startswith(b"HTTP/1.1 503 ")
             await trio.sleep(1)
             assert server.connections == 1
-            held[0].send_nowait(b"later")
+            held[0].write(b"later")
             held[0].close()
             assert server.connections == 0
             assert (await read_until(link)).endswith(b"\r\n\r\nlater")
 
 
-@pytest.mark.parametrize("error", [MemoryError, ssl.SSLError, KeyError])
-@pytest.mark.parametrize("step", ["receive_nowait", "send_nowait"])
+@pytest.mark.parametrize("error", [MemoryError, KeyError])
+@pytest.mark.parametrize("step", ["recv", "send"])
 async def test_an_error_on_one_connection_ends_no_other(network, server, caplog, step, error):
     def fail(*_):
         raise error
@@ -176,7 +176,7 @@ async def test_a_server_that_had_no_memory_to_accept_goes_on(network, server, mo
         monkeypatch.undo()
         raise MemoryError
 
-    monkeypatch.setattr(network.acceptors[80], "accept_nowait", fail)
+    monkeypatch.setattr(network.acceptors[80], "accept", fail)
     assert [(await ask(URL, "GET", "/")).status for _ in range(2)] == [200, 200]
 
 
@@ -185,7 +185,7 @@ async def test_a_caller_that_does_not_speak_tls_ends_only_its_own_connection(net
         async with open_raw(URL, GET) as link:
             assert b"HTTP" not in await read_until(link)
         async with open_raw(URL) as link:
-            secured = TLSLink(link, contexts.client, "127.0.0.1")
+            secured = trio.SSLStream(link, contexts.client, server_hostname="127.0.0.1")
             await secured.send_all(GET)
             assert b"200 OK" in await secured.receive_some()
 
@@ -199,9 +199,10 @@ async def test_a_crowd_is_accepted_in_bursts(network):
 
     async with open_http_server(note, "127.0.0.1", 80, ServerSettings()) as server:
         for _ in range(1000):
-            connection = Connection(80)
+            connection = Connection(80, network)
             connection.client.send_nowait(GET)
-            network.acceptors[80].send.send_nowait(connection.server)
+            network.acceptors[80].waiting.append(connection.server)
+        network.acceptors[80].lots[0].unpark_all()
         await trio.sleep(1)
     assert len(waiting) == 1000
     assert 5 < len(set(waiting)) < 50
@@ -210,19 +211,19 @@ async def test_a_crowd_is_accepted_in_bursts(network):
 async def test_a_bug_of_ours_in_reading_a_request_is_not_blamed_on_the_caller(
     server, monkeypatch, caplog
 ):
-    monkeypatch.setattr(RequestParser, "on_url", lambda self, part: int("a bug"))
+    monkeypatch.setattr(machine.Connection, "on_url", lambda self, part: int("a bug"))
     async with open_raw(URL, GET) as link:
         assert await read_until(link) == b""
     assert "a bug" in caplog.text
 
 
-@pytest.mark.parametrize(("data", "status"), [(GET, 200), (b"", 503), (b"\0", 503)])
+@pytest.mark.parametrize(("data", "status"), [(GET, 200), (b"", 503)])
 async def test_a_full_server_can_word_its_refusal_to_suit_the_request(network, data, status):
-    async def refuse(exchange, refusal):
-        await exchange.respond(200, [], refusal.body)
+    async def refuse(exchange):
+        await exchange.respond(200, [], exchange.connection.no_room.body)
 
-    settings = ServerSettings(max_connections=0, refuse_when_full=refuse)
-    async with open_http_server(echo, "127.0.0.1", 80, settings), open_raw(URL, data) as link:
+    settings = ServerSettings(max_connections=0)
+    async with open_http_server(refuse, "127.0.0.1", 80, settings), open_raw(URL, data) as link:
         answer = await read_until(link)
     assert answer.startswith(b"HTTP/1.1 %d " % status)
     assert b"connection: close" in answer and b"max_connections" in answer

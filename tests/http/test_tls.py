@@ -9,7 +9,6 @@ from tests.support.serving import open_raw, read_until
 from trio_longpoll._http.endpoint import Endpoint
 from trio_longpoll._http.pool import ConnectionFailedError, Pool
 from trio_longpoll._http.server import ServerSettings, open_http_server
-from trio_longpoll._http.tls import TLSLink
 
 BODY = bytes(1_000_000)
 
@@ -70,10 +69,10 @@ async def test_the_pool_sends_a_closure_alert_before_it_closes(network, contexts
 
     acceptor = await network.listen("127.0.0.1", 443)
     nursery.start_soon(call)
-    link = TLSLink(await acceptor.accept(), contexts.server)
+    link = trio.SSLStream(await acceptor.next(), contexts.server, server_side=True)
     await link.receive_some()
     await link.send_all(b"HTTP/1.1 204 None\r\n\r\n")
-    assert (await link.receive_some(), link.truncated) == (b"", False)
+    assert await link.receive_some() == b""
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import pytest
 import trio
 
 from tests.support.programs import open_child
-from tests.support.serving import ask, open_raw, open_served, read_until
+from tests.support.serving import ask, open_raw, open_served, read_until, stream_request
 from trio_longpoll import LimitError, Limits, open_client, open_server
 from trio_longpoll._core.source import backend_of
 
@@ -133,7 +133,7 @@ async def test_running_out_of_descriptors_does_not_end_the_server():
         url = await child.read_line()
         async with AsyncExitStack() as stack:
             for _ in range(50):
-                await stack.enter_async_context(open_raw(url))
+                await stack.enter_async_context(open_raw(url, stream_request()))
             assert "Too many open files" in await child.read_line()
         assert (await ask(url, "PUT", "/v1/keys/a", 1)).status == 200
 

@@ -244,6 +244,7 @@ async def test_a_relay_that_is_behind_asks_its_source_who_holds_a_lease(network,
         host.lease(600) as theirs,
     ):
         await upstream.get("a")
+        await trio.testing.wait_all_tasks_blocked()
         [feed] = network.connections(server.port)
         feed.stall()
         own = (await ask(server.url, "POST", "/v1/leases", {"ttl": 600}, **AS_SHOP)).json["id"]

@@ -10,7 +10,7 @@ from trio.testing import wait_all_tasks_blocked
 from tests.support.memory import living_tasks
 from tests.support.serving import open_raw, read_until
 from trio_longpoll import open_server
-from trio_longpoll._server.feeds import polls
+from trio_longpoll._http.sockets import reactor
 from trio_longpoll._server.feeds.response import BatchResponse
 
 
@@ -51,15 +51,15 @@ class Answered(trio.abc.Instrument):
             self.counts.append(count)
 
 
-async def test_a_waiting_poll_has_no_task_but_its_connections(open_polls):
+async def test_a_waiting_poll_has_one_task(open_polls):
     await open_polls(1)
     before = living_tasks()
-    await open_polls(20)  # This answers the first, whose connection stays.
-    assert living_tasks() == before + 20
+    await open_polls(20)  # This answers the first.
+    assert living_tasks() == before + 19
 
 
 async def test_polls_are_answered_a_slice_at_a_time(host, open_polls, monkeypatch):
-    monkeypatch.setattr(polls, "SLICE", 8)
+    monkeypatch.setattr(reactor, "BURST", 8)
     links = await open_polls(20)
     answered = Answered(links)
     host.notify_changed({"a": 1})

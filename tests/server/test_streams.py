@@ -14,7 +14,6 @@ from trio.testing import wait_all_tasks_blocked
 from tests.support.memory import allocations, living_tasks
 from tests.support.serving import ask, open_raw, read_batch, read_until, stream_request
 from trio_longpoll import open_server
-from trio_longpoll._http.tls import TLSLink
 
 
 @pytest.fixture
@@ -77,9 +76,8 @@ async def test_a_stream_through_tls_has_no_task_either(network, host):
         async with open_server(host, ssl_context=ours) as server:
             await wait_all_tasks_blocked()
             tasks = living_tasks()
-            link = TLSLink(
-                await stack.enter_async_context(open_raw(server.url)), theirs, "localhost"
-            )
+            raw = await stack.enter_async_context(open_raw(server.url))
+            link = trio.SSLStream(raw, theirs, server_hostname="localhost")
             await link.send_all(stream_request())
             await read_batch(link)
             for value in ("small", "large" * 300_000):
@@ -88,7 +86,6 @@ async def test_a_stream_through_tls_has_no_task_either(network, host):
                 host.notify_changed({"a": value})
                 assert (await read_batch(link))["changed"]["a"]["value"] == value
         assert await read_until(link) == b"event: shutdown\ndata: {}\n\n"
-        assert not link.truncated
 
 
 async def test_a_change_is_written_to_many_streams_in_slices(host, open_streams):

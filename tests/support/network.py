@@ -1,21 +1,21 @@
 """A network in memory, which a test can cut, stall and refuse. It suits a virtual clock."""
 
 import errno
+import itertools
+import selectors
 from contextlib import contextmanager
 
 import trio
 
-from trio_longpoll._core.tasks.alarm import Alarm
-from trio_longpoll._http.links import Link
-from trio_longpoll._http.network import current_network
-from trio_longpoll._http.watcher import BURST
+from trio_longpoll._http.sockets.network import current_network
+from trio_longpoll._http.sockets.reactor import Reactor
 
 #: What one direction of a connection holds before its sender must wait.
 CAPACITY = 256 * 1024
 
 
 class Waiters:
-    """The tasks and the watchers that want to know when a pipe changes."""
+    """The tasks and the selectors that want to know when a pipe changes."""
 
     def __init__(self):
         self._lot = trio.lowlevel.ParkingLot()
@@ -26,8 +26,8 @@ class Waiters:
 
     def unpark_all(self):
         self._lot.unpark_all()
-        for link, watcher in self.watchers.items():
-            watcher.look_at(link)
+        for number, selector in self.watchers.items():
+            selector.look_at(number)
 
 
 class Pipe:
@@ -44,9 +44,13 @@ class Pipe:
         self.lot = Waiters()
 
 
-class MemoryLink(Link):
-    def __init__(self, incoming, outgoing):
-        super().__init__()
+class MemoryLink(trio.abc.HalfCloseableStream):
+    """One end of a connection: a socket to the package, and a stream to a test."""
+
+    def __init__(self, incoming, outgoing, network):
+        self.network, self.number = network, next(network.numbers)
+        network.sockets[self.number] = self
+        self.lots = incoming.lot, outgoing.lot
         self.incoming = incoming
         self.outgoing = outgoing
         self.closed = False
@@ -114,61 +118,120 @@ class MemoryLink(Link):
         self.closed = self.outgoing.ended = self.incoming.broken = True
         self.outgoing.lot.unpark_all()
         self.incoming.lot.unpark_all()
-        super().close()
+        self.network.sockets.pop(self.number, None)
+
+    async def aclose(self):
+        self.close()
+        await trio.lowlevel.checkpoint()
+
+    async def send_all(self, data):
+        await trio.lowlevel.checkpoint()
+        rest = memoryview(data)
+        while rest := rest[self.send_nowait(rest) :]:
+            await self.wait_send_all_might_not_block()
+
+    async def receive_some(self, max_bytes=None):
+        await self.wait_readable()
+        return self.receive_nowait(max_bytes)
+
+    # As a socket
+
+    def fileno(self):
+        return self.number
+
+    def send(self, data):
+        try:
+            if not (sent := self.send_nowait(data)) and data:
+                raise BlockingIOError
+        except trio.BrokenResourceError:
+            raise ConnectionResetError(errno.ECONNRESET, "connection reset") from None
+        return sent
+
+    def recv(self, size, flags=0):
+        if self.is_quiet():
+            raise BlockingIOError
+        if not self.incoming.data and self.incoming.broken:
+            raise ConnectionResetError(errno.ECONNRESET, "connection reset")
+        return bytes(self.incoming.data[:size]) if flags else self.receive_nowait(size)
+
+    def shutdown(self, how):
+        self.outgoing.ended = True
+        self.outgoing.lot.unpark_all()
+
+    def getsockopt(self, level, option):
+        return self.is_broken()
+
+    def setsockopt(self, *_):
+        pass
+
+    reset = close
+    setblocking = getpeername = setsockopt
+
+    def readiness(self):
+        return (
+            selectors.EVENT_READ * (not self.is_quiet()) | selectors.EVENT_WRITE * self.has_room()
+        )
 
 
-class MemoryWatcher:
-    """Like a selector, it needs no task for a link, and reports one for as long as it is ready."""
+class MemorySelector:
+    """Like the system's, it reports a socket for as long as it is ready."""
+
+    network = None
+    has_hung_up = staticmethod(MemoryLink.has_ended)
 
     def __init__(self):
-        self.watched = {}
-        self._changed = {}
-        self._alarm = Alarm()
+        self._keys, self._changed = {}, {}
+        self._lot = trio.lowlevel.ParkingLot()
 
-    def watch(self, link, holder, writable=False):
-        link = link.bottom
-        self.watched[link] = (holder, writable)
-        link.incoming.lot.watchers[link] = link.outgoing.lot.watchers[link] = self
-        self.look_at(link)
+    def fileno(self):
+        """Its having this says that it can be waited for."""
 
-    def forget(self, link):
-        link = link.bottom
-        if self.watched.pop(link, None):
-            del link.incoming.lot.watchers[link], link.outgoing.lot.watchers[link]
-            self._changed.pop(link, None)
+    def register(self, number, events, data):
+        socket = self.network.sockets[number]
+        key = self._keys[number] = selectors.SelectorKey(socket, number, events, data)
+        for lot in socket.lots:
+            lot.watchers[number] = self
+        self.look_at(number)
+        return key
 
-    def look_at(self, link):
-        if any(self._readiness(link)):
-            self._changed[link] = None
-            self._alarm.ring()
+    modify = register
 
-    def _readiness(self, link):
-        if link.closed or link not in self.watched:
-            return False, False
-        return not link.is_quiet(), self.watched[link][1] and link.has_room()
+    def unregister(self, number):
+        for lot in self._keys.pop(number).fileobj.lots:
+            del lot.watchers[number]
 
-    async def run(self, on_ready):
-        while True:
-            await self._alarm.sleep_until()
-            changed, self._changed = self._changed, {}
-            for count, link in enumerate(changed, 1):
-                if any(readiness := self._readiness(link)):
-                    on_ready(self.watched[link][0], *readiness)
-                    self.look_at(link)
-                if not count % BURST:
-                    await trio.lowlevel.checkpoint()
-            changed = link = None
+    def look_at(self, number):
+        if self._events(number):
+            self._changed[number] = None
+            self._lot.unpark_all()
+
+    def _events(self, number):
+        key = self._keys.get(number)
+        return key and key.events & key.fileobj.readiness()
+
+    def select(self, timeout):
+        self._changed = {number: None for number in self._changed if self._events(number)}
+        return [(self._keys[number], self._events(number)) for number in self._changed]
+
+    async def wait(self):
+        if self.select(0):
+            await trio.lowlevel.checkpoint()
+        else:
+            await self._lot.park()
+
+    def close(self):
+        pass
 
 
 class Connection:
     """Both ends of a connection, as the network sees it."""
 
-    def __init__(self, port):
+    def __init__(self, port, network):
         self.port = port
         self.opened_at = trio.current_time()
         self.up, self.down = Pipe(), Pipe()
-        self.client = MemoryLink(self.down, self.up)
-        self.server = MemoryLink(self.up, self.down)
+        self.client = MemoryLink(self.down, self.up, network)
+        self.server = MemoryLink(self.up, self.down, network)
 
     def cut(self):
         """Reset it. What was sent before still arrives."""
@@ -188,30 +251,43 @@ class MemoryAcceptor:
     def __init__(self, network, address):
         self.address = address
         self.network = network
-        self.send, self.receive = trio.open_memory_channel(float("inf"))
+        self.number = next(network.numbers)
+        network.sockets[self.number] = self
+        self.lots, self.waiting = [Waiters()], []
 
-    async def accept(self):
-        return await self.receive.receive()
+    def fileno(self):
+        return self.number
 
-    def accept_nowait(self):
-        try:
-            return self.receive.receive_nowait()
-        except trio.WouldBlock:
-            return None
+    def getsockname(self):
+        return self.address
+
+    def readiness(self):
+        return selectors.EVENT_READ * bool(self.waiting)
+
+    def accept(self):
+        if not self.waiting:
+            raise BlockingIOError
+        return self.waiting.pop(0), ("127.0.0.1", 50000)
+
+    async def next(self):
+        """For a test that plays the server."""
+        await trio.lowlevel.checkpoint()
+        while not self.waiting:
+            await self.lots[0].park()
+        return self.waiting.pop(0)
 
     def close(self):
-        if self.network.acceptors.get(self.address[1]) is self:
-            del self.network.acceptors[self.address[1]]
-            while self.receive.statistics().current_buffer_used:
-                self.receive.receive_nowait().close()
-            self.receive.close()
+        del self.network.acceptors[self.address[1]], self.network.sockets[self.number]
+        while self.waiting:
+            self.waiting.pop().close()
 
 
 class MemoryNetwork:
     """Servers are told apart by port alone."""
 
     def __init__(self):
-        self.acceptors = {}
+        self.acceptors, self.sockets, self.numbers = {}, {}, itertools.count()
+        self._reactor = None
         #: (time, port) of every attempt to connect.
         self.attempts = []
         #: Ports that refuse connections although a server listens.
@@ -237,14 +313,15 @@ class MemoryNetwork:
         self.attempts.append((trio.current_time(), port))
         if port not in self.acceptors or port in self.refusing:
             raise ConnectionRefusedError(errno.ECONNREFUSED, "Connection refused")
-        connection = Connection(port)
+        connection = Connection(port, self)
         self._connections.append(connection)
         if self.on_connect:
             self.on_connect(connection)
-        self.acceptors[port].send.send_nowait(connection.server)
+        self.acceptors[port].waiting.append(connection.server)
+        self.acceptors[port].lots[0].unpark_all()
         return connection.client
 
-    async def listen(self, host, port):
+    async def listen(self, host, port, send_timeout=None):
         await trio.lowlevel.checkpoint()
         if not port:
             port = self._next_port = self._next_port + 1
@@ -253,8 +330,11 @@ class MemoryNetwork:
         self.acceptors[port] = MemoryAcceptor(self, (host, port))
         return self.acceptors[port]
 
-    def watcher(self):
-        return MemoryWatcher()
+    def reactor(self):
+        self._reactor = self._reactor or Reactor(
+            type("Selector", (MemorySelector,), {"network": self})
+        )
+        return self._reactor
 
     @contextmanager
     def installed(self):

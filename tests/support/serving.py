@@ -12,8 +12,8 @@ import trio
 from trio_longpoll import open_client, open_host, open_server
 from trio_longpoll._core.tasks.nursery import open_hidden_nursery
 from trio_longpoll._http.endpoint import Endpoint
-from trio_longpoll._http.network import current_network
 from trio_longpoll._http.pool import Pool
+from trio_longpoll._http.sockets.network import current_network
 
 
 @asynccontextmanager
@@ -115,7 +115,10 @@ async def ask(url, method, target, body=b"", **headers):
 async def open_raw(url, data=b""):
     """A bare connection to a server, on which some bytes have been sent."""
     endpoint = Endpoint.parse(url)
-    async with await current_network.get().connect(endpoint.host, endpoint.port) as link:
+    link = await current_network.get().connect(endpoint.host, endpoint.port)
+    if not isinstance(link, trio.abc.Stream):
+        link = trio.SocketStream(trio.socket.from_stdlib_socket(link))
+    async with link:
         await link.send_all(data)
         yield link
 

@@ -89,7 +89,7 @@ async def open_client(
                 follower.writer.on_change = saver.note_change
                 nursery.start_soon(saver.keep_saved)
             for server in servers.all:
-                nursery.start_soon(server.pool.close_expired)
+                nursery.start_soon(server.pool.reactor.run)
             nursery.start_soon(follower.run)
             yield Client(backend)
     finally:

@@ -101,8 +101,7 @@ class Sessions:
                         silence.expect_heartbeat(now)
                     if now >= ping_at:
                         ping_at = now + silence.heartbeat / 2
-                        with suppress(trio.BrokenResourceError):  # The next read will say more.
-                            await connection.link.send_all(b"\r\n")
+                        connection.wire.write(b"\r\n")
                 raise SourceUnavailableError(f"{server} closed the stream")
             # A proxy that buffers passes on only full buffers. So a large first batch can get
             # through, after which the stream falls silent at once, or in the middle of an event.

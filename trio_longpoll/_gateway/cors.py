@@ -8,8 +8,8 @@ It allows every origin, which gives nothing away: the request that follows needs
 It does not allow cookies, and the replica's own headers decide whether a page may read a response.
 """
 
-from .._http.exchange import Exchange
 from .._http.heads import Headers, find_header
+from .._http.machines.server import Request
 
 _ANY_ORIGIN = (b"access-control-allow-origin", b"*")
 
@@ -17,10 +17,10 @@ _ANY_ORIGIN = (b"access-control-allow-origin", b"*")
 READABLE: Headers = (_ANY_ORIGIN, (b"access-control-expose-headers", b"*"))
 
 
-def answer_to_preflight(exchange: Exchange) -> Headers | None:
+def answer_to_preflight(request: Request) -> Headers | None:
     """The headers that allow what a preflight asks for, or None if this request is not one."""
-    headers = exchange.headers
-    if exchange.method != "OPTIONS" or find_header(headers, b"authorization") is not None:
+    headers = request.headers
+    if request.method != "OPTIONS" or find_header(headers, b"authorization") is not None:
         return None
     method = find_header(headers, b"access-control-request-method")
     if not (method and find_header(headers, b"origin")):

@@ -5,6 +5,7 @@ import secrets
 import trio
 
 from .._http.heads import Headers
+from .._http.machines.client import ResponseTooLargeError
 from .._http.refusal import Refusal
 from .._routing.errors import (
     BackPressureError,
@@ -53,7 +54,7 @@ class GatewayError(Exception):
 
 
 def from_routing(error: Exception) -> GatewayError:
-    """The answer for one of ``ROUTING_ERRORS``.
+    """The answer for a call that has got no reply.
 
     A 503 is safe to repeat: either the request has not run, or it is idempotent.
     """
@@ -64,6 +65,10 @@ def from_routing(error: Exception) -> GatewayError:
             answer = 503, "no_replica", f"no replica can take this request: {error.cause}"
         case trio.TooSlowError():
             answer = 504, "attempt_timeout", "the replica did not answer in time (attempt_timeout)"
+        case OSError():
+            answer = 503, "overloaded", "the gateway has no socket left to connect with"
+        case ResponseTooLargeError():
+            answer = 502, "bad_response", "the replica sent too much before it read the body"
         case _:
             answer = 502, "replica_lost", "the connection to the replica was lost"
     return GatewayError(*answer, private=str(error))

@@ -19,7 +19,7 @@ from .._core.tasks.nursery import open_hidden_nursery
 from .._http.endpoint import Endpoint
 from .._routing.replica import Replica, check_count, prefix_of, to_record
 from .._stores.memory import open_host
-from .upstream import SERVER_NAME
+from ..transports.http._names import SERVER_NAME
 
 logger = logging.getLogger("trio_longpoll.gateway")
 

@@ -1,13 +1,13 @@
 """What an intermediary changes in the heads that it passes on (RFC 9110 §7.6)."""
 
-import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from hashlib import sha256
 
-from .._http.exchange import Exchange
 from .._http.heads import HOP_BY_HOP, Headers, end_to_end, find_header
 from .._http.hosts import cannot_be_rebound
+from .._http.machines.client import Client, ConnectionFailedError
+from .._http.machines.server import Request
 from .._http.origins import Origins
 from .._wire.tokens import encode_token
 from ..transports.http._names import REPORT_HEADER, TOKEN_HEADER
@@ -17,7 +17,7 @@ from .errors import GatewayError
 _FRAMING = HOP_BY_HOP | {b"content-length", b"trailer"}
 
 #: Left out of responses.
-NOT_FOR_CALLERS = _FRAMING | {REPORT_HEADER}
+_NOT_FOR_CALLERS = _FRAMING | {REPORT_HEADER}
 
 #: A request that has passed through this many gateways is taken to be going round in a loop.
 MAX_HOPS = 8
@@ -98,38 +98,33 @@ class HeaderRules:
             if why := self.origins.why_refused(origin.decode("latin-1"), host.decode("latin-1")):
                 raise GatewayError(403, "bad_origin", why)
 
-    def encode(self, exchange: Exchange, headers: Headers) -> tuple[bytes, bool]:
+    def encode(self, request: Request, headers: Headers) -> tuple[bytes, bool]:
         """The header lines for the replica, without the framing, and whether Host is among them.
 
         The parser has checked every name and value, so none has a line break in it.
         """
-        lines = []
-        host = via = callers = b""
-        for name, value in headers:
-            if name == b"host":
-                host = value
-            elif name == b"via":
-                via += value + b", "
-            elif name == b"x-forwarded-for" and self._trust_forwarded:
-                callers += value + b", "
+        named, via, callers = request.named, b"", b""
+        host = named.get(b"host", b"")
+        if b"via" in named or b"x-forwarded-for" in named:
+            via = b"".join([value + b", " for name, value in headers if name == b"via"])
+            if self._trust_forwarded:
+                callers = b"".join([v + b", " for name, v in headers if name == b"x-forwarded-for"])
         if host != self._good_host:
             self.check_host(headers)
         if via and via.count(b" trio-longpoll,") >= MAX_HOPS:
             detail = f"the request has passed {MAX_HOPS} gateways; is a gateway its own replica?"
             raise GatewayError(508, "loop", detail)
         kept = end_to_end(headers, self._dropped)
-        for header in kept:
-            if (
-                _UNDERSCORE not in header[0]
-                or header[0].replace(b"_", b"-") not in self._dropped_with_underscores
-            ):
-                lines.append(b"%b: %b\r\n" % header)
-
-        peer = exchange.peer
-        caller = peer[0].removeprefix("::ffff:").encode() if peer else b"unknown"
+        lines = [
+            b"%b: %b\r\n" % header
+            for header in kept
+            if _UNDERSCORE not in header[0]
+            or header[0].replace(b"_", b"-") not in self._dropped_with_underscores
+        ]
+        caller = request.connection.peer[0].removeprefix("::ffff:").encode()
         lines.append(
             b"via: %b%b trio-longpoll\r\nx-forwarded-for: %b%b\r\n%b"
-            % (via, exchange.version.encode(), callers, caller, self._authorization)
+            % (via, request.version.encode(), callers, caller, self._authorization)
         )
         trust = self._trust_forwarded
         if not (trust and find_header(kept, b"x-forwarded-proto")):
@@ -141,35 +136,51 @@ class HeaderRules:
         return b"".join(lines), has_host
 
 
-def offers_websocket(exchange: Exchange) -> bool:
+def offers_websocket(request: Request) -> bool:
     """No other upgrade is passed on: through h2c, a caller could reach any path unchecked."""
-    offers = (exchange.upgrade or b"").lower().split(b",")
-    return exchange.method == "GET" and b"websocket" in map(bytes.strip, offers)
+    offers = (request.upgrade or b"").lower().split(b",")
+    return request.method == "GET" and b"websocket" in map(bytes.strip, offers)
 
 
-def stated_patience(headers: Headers) -> float:
+def stated_patience(named: Mapping[bytes, bytes], most: float) -> float:
     """The seconds that a caller says it will wait. OpenAI's and Anthropic's clients do."""
     try:
-        seconds = float(find_header(headers, b"x-stainless-read-timeout") or math.inf)
+        seconds = float(named.get(b"x-stainless-read-timeout", most))
     except ValueError:
-        return math.inf
-    return seconds if seconds > 0 else math.inf
+        return most
+    return seconds if 0 < seconds < most else most
 
 
-def upgrade_demand(headers: Headers) -> Headers:
-    """The hop-by-hop headers that a 426 must keep, to name its protocol (RFC 9110 §15.5.22)."""
-    named = [header for header in headers if header[0] == b"upgrade"]
-    return [*named, (b"connection", b"upgrade")] if named else []
+def response_lines(response: Client) -> tuple[bytes, int | None]:
+    """The header lines of a replica's response for the caller, and the length that it declares.
+
+    Raises:
+        ConnectionFailedError: It has a transfer coding that we do not undo, or a wrong upgrade.
+    """
+    headers, named = response.headers, dict(response.headers)
+    lines = b"".join([b"%b: %b\r\n" % header for header in end_to_end(headers, _NOT_FOR_CALLERS)])
+    if response.status in (101, 426):  # A 426 names its protocol so (RFC 9110 §15.5.22).
+        upgrades = [value for name, value in headers if name == b"upgrade"]
+        if response.status == 101 and [each.lower() for each in upgrades] != [b"websocket"]:
+            raise ConnectionFailedError("it switched to a protocol other than WebSocket")
+        lines += b"".join([b"upgrade: %b\r\n" % each for each in upgrades])
+        lines += b"connection: upgrade\r\n" if upgrades else b""
+    if b"transfer-encoding" not in named:  # llhttp has refused a length that is in doubt.
+        length = named.get(b"content-length")
+        return lines, None if length is None else int(length.lstrip(b"0") or 0)
+    if [value.lower() for name, value in headers if name == b"transfer-encoding"] != [b"chunked"]:
+        raise ConnectionFailedError("the response has a transfer coding other than chunked")
+    return lines, None
 
 
-def count_down_max_forwards(exchange: Exchange) -> bool:
+def count_down_max_forwards(request: Request) -> bool:
     """Count this hop against Max-Forwards. False if the request is to go no further."""
-    hops = find_header(exchange.headers, b"max-forwards")
+    hops = find_header(request.headers, b"max-forwards")
     if hops is None or not hops.isdigit():
         return True
     left = int(hops.lstrip(b"0")[:10] or b"0")
-    others = [each for each in exchange.headers if each[0] != b"max-forwards"]
-    exchange.headers = [*others, (b"max-forwards", b"%d" % (left - 1))]
+    others = [each for each in request.headers if each[0] != b"max-forwards"]
+    request.headers = [*others, (b"max-forwards", b"%d" % (left - 1))]
     return left > 0
 
 

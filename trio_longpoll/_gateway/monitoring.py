@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import parse_qsl
 
-from .._http.exchange import Exchange
-from .._routing.router import Router, driver_of
+from .._http.machines.server import Request
+from .._routing.router import Router, door_of
 from .errors import GatewayError
 from .headers import APIKeys, HeaderRules
 from .openai_api import JSON
@@ -31,38 +31,36 @@ class Monitoring:
         self._statuses = statuses
         self._errors = errors
 
-    async def answer(self, exchange: Exchange) -> None:
-        name = exchange.path.removeprefix(OWN_PREFIX)
+    def answer(self, request: Request) -> None:
+        name = request.path.removeprefix(OWN_PREFIX)
         if name not in (b"health", b"ready", b"metrics"):
             detail = "the gateway's own paths are /_gateway/health, /ready and /metrics"
             raise GatewayError(404, "no_route", detail)
-        if exchange.method not in ("GET", "HEAD"):
+        if request.method not in ("GET", "HEAD"):
             raise GatewayError(405, "bad_request", "use GET", [(b"allow", b"GET, HEAD")])
         if name == b"metrics":
-            await self._answer_metrics(exchange)
+            self._answer_metrics(request)
             return
         if name == b"ready":
-            self._check_ready(dict(parse_qsl(exchange.query.decode("latin-1"))).get("model"))
-        await exchange.respond(200, JSON, b'{"status":"ok"}\n')
+            self._check_ready(dict(parse_qsl(request.query.decode("latin-1"))).get("model"))
+        request.answer(200, JSON, b'{"status":"ok"}\n')
 
     def _check_ready(self, model: str | None) -> None:
         """Every service must have a usable replica; for a model, some service must."""
-        pools = {
-            name: driver_of(r).door.table.pool(model, None) for name, r in self._routers.items()
-        }
+        pools = {name: door_of(r).table.pool(model, None) for name, r in self._routers.items()}
         down = [name for name, pool in pools.items() if not pool.candidates]
         if down and (model is None or len(down) == len(pools)):
             what = "" if model is None else " for this model"
             raise GatewayError(503, "no_replica", f"{down[0]!r} has no usable replica{what}")
 
-    async def _answer_metrics(self, exchange: Exchange) -> None:
-        self._rules.check_host(exchange.headers)
+    def _answer_metrics(self, request: Request) -> None:
+        self._rules.check_host(request.headers)
         if self._keys.required:
-            self._keys.check(exchange.headers)
+            self._keys.check(request.headers)
         try:
             from . import metrics
         except ModuleNotFoundError:
             detail = "metrics need prometheus-client: pip install 'trio-longpoll[prometheus]'"
             raise GatewayError(501, "no_metrics", detail) from None
         body = metrics.render(self._routers.values(), self._statuses, self._errors)
-        await exchange.respond(200, [(b"content-type", metrics.CONTENT_TYPE)], body)
+        request.answer(200, [(b"content-type", metrics.CONTENT_TYPE)], body)

@@ -7,9 +7,8 @@ from urllib.parse import unquote
 
 import msgspec
 
-from .._http.exchange import Exchange
-from .._http.heads import Headers, find_header
-from .._routing.replica import Replica
+from .._http.heads import Headers
+from .._http.machines.server import Request
 from .._routing.replicas.pool import UNLISTED
 from .errors import GatewayError
 
@@ -43,10 +42,10 @@ def is_api_path(path: bytes) -> bool:
     return b"/v1/" in path
 
 
-def may_name_a_model(exchange: Exchange) -> bool:
+def may_name_a_model(request: Request) -> bool:
     """Whether the body may be JSON. ``curl -d`` labels it as a form, and servers accept that."""
-    kind = (find_header(exchange.headers, b"content-type") or b"json").lower()
-    return exchange.method == "POST" and (b"json" in kind or b"urlencoded" in kind)
+    kind = (request.named.get(b"content-type") or b"json").lower()
+    return request.method == "POST" and (b"json" in kind or b"urlencoded" in kind)
 
 
 def read_body(body: bytes) -> tuple[str | None, str | None]:
@@ -87,15 +86,14 @@ def check_model(model: str, listed: Collection[str]) -> None:
         raise _unknown(model)
 
 
-def describe_models(path: bytes, replicas: Iterable[Replica], service: str) -> bytes | None:
+def describe_models(path: bytes, listed: Iterable[str], service: str) -> bytes | None:
     """The answer to a GET of ``/v1/models`` or of one model, if the records have it."""
     _, found, rest = path.partition(b"/v1/models")
     if not found or rest[:1] not in (b"", b"/"):
         return None
-    records = list(replicas)
     models = {
         name: {"id": name, "object": "model", "created": 0, "owned_by": service}
-        for name in sorted({name for replica in records for name in replica.models})
+        for name in sorted(filter(None, listed))
     }
     if not models:
         return None

@@ -15,19 +15,21 @@ from .._core.source import Source
 from .._core.tasks.nursery import open_hidden_nursery
 from .._http import server as http
 from .._http.credentials import refuse_plaintext
+from .._http.endpoint import Endpoint
 from .._http.hosts import is_loopback
 from .._http.origins import Origins
 from .._routing.opening import open_router
 from .._routing.policies.policy import Policy
-from .._routing.replica import check_count
+from .._routing.replica import Replica, check_count
 from .._routing.router import Router, wait_for_membership
 from .._routing.statistics import RouterStatistics
+from .._routing.transport import Transport
 from ..transports.http._names import IDLE_SECONDS
+from ..transports.http._transport import HTTPTransport
 from .headers import APIKeys, HeaderRules
 from .paths import Routes
 from .proxy import Proxy
 from .settings import GatewaySettings, header_name, with_safe_methods
-from .upstream import UpstreamTransport
 
 #: How long opening waits for a source to list the replicas. It may be down, and come later.
 OPENING_SECONDS = 1.0
@@ -49,9 +51,7 @@ class Gateway:
     @property
     def url(self) -> str:
         """Where callers reach it. For a bind to all addresses, it is loopback's."""
-        host = self._server.endpoint.host
-        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-        return str(attrs.evolve(self._server.endpoint, host=host))
+        return self._server.url
 
     @property
     def port(self) -> int:
@@ -181,12 +181,17 @@ async def open_gateway(
         takes_authorization=keys.required,
         replica_api_key=replica_api_key,
     )
-    transport = UpstreamTransport(
-        replica_ssl_context,
-        replica_connect_timeout,
-        replica_idle_timeout,
-        needs_tls=replica_api_key is not None and not allow_plaintext,
+    if not isinstance(replica_ssl_context, ssl.SSLContext | None):
+        raise TypeError(
+            f"replica_ssl_context must be an ssl.SSLContext, not {replica_ssl_context!r}"
+        )
+    transport: Transport[Any, Any] = HTTPTransport(
+        ssl_context=replica_ssl_context,
+        connect_timeout=check_seconds(replica_connect_timeout, "replica_connect_timeout"),
+        idle_timeout=check_seconds(replica_idle_timeout, "replica_idle_timeout"),
     )
+    if replica_api_key is not None and not allow_plaintext:
+        transport = _WithoutPlaintext(transport)
     listening = http.ServerSettings(
         ssl_context=ssl_context,
         max_connections=check_count(max_connections, "max_connections", 1),
@@ -214,8 +219,7 @@ async def open_gateway(
                     for router in routers.values():
                         await wait_for_membership(router)
                 proxy = Proxy(paths, routers, settings, keys, rules)
-                how = attrs.evolve(listening, refuse_when_full=proxy.turn_away)
-                async with http.open_http_server(proxy.handle, bind, port, how) as server:
+                async with http.open_listener(proxy.handle, bind, port, listening) as server:
                     await trio.lowlevel.checkpoint_if_cancelled()
                     scope.shield = True
                     task_status.started(Gateway(server, routers))
@@ -226,6 +230,18 @@ async def open_gateway(
             yield await nursery.start(serve)
         finally:
             left.set()
+
+
+@attrs.frozen
+class _WithoutPlaintext:
+    """A transport that takes a replica to be unavailable if its key would travel in clear."""
+
+    inner: Transport[Any, Any]
+
+    def connect(self, replica: Replica, /) -> Any:
+        to = Endpoint.parse(replica.address)
+        refuse_plaintext("the replicas' key", to.host, tls=to.tls, allow_plaintext=False)
+        return self.inner.connect(replica)
 
 
 def asks_for_certificates(context: ssl.SSLContext | None) -> bool:

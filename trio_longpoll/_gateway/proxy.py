@@ -3,25 +3,24 @@
 import logging
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from hashlib import sha256
 from typing import Any
 
-import trio
-
-from .._http.exchange import Exchange
-from .._http.heads import Headers, find_header
-from .._http.refusal import Refusal
-from .._routing.replica import Replica
-from .._routing.router import Router, driver_of
-from .._routing.tasks.driver import Driver
+from .._http.heads import Headers
+from .._http.machines.server import Request
+from .._routing.calls import tracing
+from .._routing.calls.call import CallSpec
+from .._routing.calls.door import Door
+from .._routing.router import Router, door_of
+from ..transports.http._messages import parsed_headers
 from . import cors, openai_api
-from .bodies import SMALL_BYTES, BufferBudget, too_large
+from .bodies import SMALL_BYTES, BufferBudget, Gathering, take_part, too_large
 from .errors import GatewayError
-from .headers import APIKeys, HeaderRules, count_down_max_forwards
+from .headers import APIKeys, HeaderRules, count_down_max_forwards, stated_patience
 from .monitoring import HEALTH_PATH, Monitoring
 from .paths import OWN_PREFIX, Routes
-from .proxied import ProxiedRequest
+from .relay import Relay
 from .settings import GatewaySettings
 
 logger = logging.getLogger("trio_longpoll.gateway")
@@ -34,7 +33,7 @@ _is_priority = re.compile(rb"[+-]?\d{1,9}").fullmatch
 
 
 class Proxy:
-    """Handles every request. It owns the counts of statuses and errors, and the bodies' budget."""
+    """What all of a gateway's requests share."""
 
     def __init__(
         self,
@@ -44,192 +43,220 @@ class Proxy:
         keys: APIKeys,
         rules: HeaderRules,
     ) -> None:
-        self._routes = routes
-        self._drivers = {service: driver_of(each) for service, each in routers.items()}
-        self._settings = settings
-        self._keys = keys
-        self._rules = rules
-        self._budget = BufferBudget(settings.max_buffered_bytes)
-        self._statuses = defaultdict[int, int](int)
-        self._errors = defaultdict[str, int](int)
-        self._monitoring = Monitoring(routers, keys, rules, self._statuses, self._errors)
-        self._reads_headers = any(
-            [
-                settings.key_header,
-                settings.model_header,
-                settings.priority_header,
-                settings.tenant_header,
-            ]
-        )
+        self.routes, self.settings, self.keys, self.rules = routes, settings, keys, rules
+        self.doors = {service: door_of(each) for service, each in routers.items()}
+        self.budget = BufferBudget(settings.max_buffered_bytes)
+        self.statuses = defaultdict[int, int](int)
+        self.errors = defaultdict[str, int](int)
+        self._monitoring = Monitoring(routers, keys, rules, self.statuses, self.errors)
 
-    async def handle(self, exchange: Exchange) -> None:
-        if exchange.path.startswith(OWN_PREFIX):
+    def handle(self, request: Request) -> None:
+        no_room = request.connection.no_room
+        # A liveness check must not restart the busiest gateway.
+        if request.path.startswith(OWN_PREFIX) and (not no_room or request.path == HEALTH_PATH):
             try:
-                await self._monitoring.answer(exchange)
+                self._monitoring.answer(request)
             except GatewayError as error:
-                await exchange.respond(error.status, *error.as_problem())
+                request.answer(error.status, *error.as_problem())
             return
-        request = ProxiedRequest(exchange, self._settings, self._rules, self._budget)
-        began = trio.current_time() if self._settings.access_log else 0.0
-        code = None
+        passage = Passage(self, request)
         try:
-            await self._forward(exchange, request)
+            if no_room:
+                raise GatewayError(503, "overloaded", str(no_room))
+            passage.check()
         except GatewayError as error:
-            code = error.code
-            request.body.drop()
-            await self._refuse(exchange, request, error)
-        finally:
-            if not exchange.finished:
-                exchange.break_off()
-            request.body.drop()
-            self._statuses[request.status or CALLER_LEFT] += 1
-            if self._settings.access_log:
-                _log(exchange, request, code, trio.current_time() - began)
+            passage.end(error)
 
-    async def turn_away(self, exchange: Exchange, refusal: Refusal) -> None:
-        """Answer a connection that is past ``max_connections``."""
-        if exchange.path == HEALTH_PATH:  # A liveness check must not restart the busiest gateway.
-            await self.handle(exchange)
-            return
-        self._statuses[503] += 1
-        error = GatewayError(503, "overloaded", str(refusal))
-        await self._refuse(
-            exchange, ProxiedRequest(exchange, self._settings, self._rules, self._budget), error
-        )
 
-    async def _forward(self, exchange: Exchange, request: ProxiedRequest) -> None:
-        settings = self._settings
-        if self._keys.required:
-            if (permission := cors.answer_to_preflight(exchange)) is not None:
-                request.status = 204
-                await exchange.respond(204, permission)
-                return
-            self._keys.check(exchange.headers)
+class Passage:
+    """One request's passage through the gateway, from its checks to its line in the log."""
+
+    __slots__ = (
+        *("_began_at", "_door", "_gathering", "_names_model", "_proxy", "body", "replica"),
+        *("request", "sent_bytes", "status"),
+    )
+
+    def __init__(self, proxy: Proxy, request: Request) -> None:
+        self._proxy, self.request = proxy, request
+        self._began_at = request.connection.wire.reactor.now
+        self._gathering: Gathering | None = None
+        self.body: bytes | None = None
+        #: For the log: the replica that was tried last, and what the caller has been sent.
+        self.replica: str | None = None
+        self.status = self.sent_bytes = 0
+
+    def check(self) -> None:
+        """Answer the request here, or else read as much of its body as routing it needs."""
+        proxy, request, settings = self._proxy, self.request, self._proxy.settings
+        if not proxy.keys.required:
+            if b"origin" in request.named:
+                proxy.rules.check_origin(request.headers)
+        elif (permission := cors.answer_to_preflight(request)) is not None:
+            return self._answer(204, permission, is_readable=False)
         else:
-            self._rules.check_origin(exchange.headers)
-        if exchange.method in ("OPTIONS", "TRACE") and await _answer_last_hop(exchange, request):
-            return
-        driver = self._drivers[self._routes.find(exchange.path)]
-        if self._reads_headers:
-            self._take_preferences(exchange, request.routing)
-        if settings.tenant_header is None and (
-            key := find_header(exchange.headers, b"authorization")
-        ):
-            request.routing["tenant"] = sha256(key.split()[-1]).hexdigest()[:16]
-        length, limit = exchange.body_length, settings.max_request_bytes
+            proxy.keys.check(request.headers)
+        if request.method in ("OPTIONS", "TRACE") and _is_last_hop(request):
+            return self._answer(200, ())
+        self._door: Door = proxy.doors[proxy.routes.find(request.path)]
+        length, limit = request.body_length, settings.max_request_bytes
         if limit is not None and (length or 0) > limit:
             raise too_large(limit)
 
-        is_api = settings.openai and openai_api.is_api_path(exchange.path)
-        if is_api and openai_api.may_name_a_model(exchange):
-            await self._read_prompt(exchange, request, driver)
-        elif is_api and await self._answer_models(exchange, request, driver):
+        is_api = settings.openai and openai_api.is_api_path(request.path)
+        self._names_model = is_api and openai_api.may_name_a_model(request)
+        if is_api and request.method in ("GET", "HEAD") and (models := self._describe_models()):
+            return self._answer(200, openai_api.JSON, models)
+        if length is not None and length <= SMALL_BYTES and request.body_received:
+            self.body = request.take_body()
+        elif self._names_model or (length is not None and length <= SMALL_BYTES):
+            return self._start_gathering()  # The model may be the last thing in it.
+        return self._route()
+
+    def _start_gathering(self) -> None:
+        request, settings = self.request, self._proxy.settings
+        limit, name = openai_api.MAX_BODY_BYTES, "the most that is read for its model"
+        if (given := settings.max_request_bytes) is not None and given < limit:
+            limit, name = given, "max_request_bytes"
+        if (request.body_length or 0) > limit:
+            raise too_large(limit, name)
+        self._gathering = Gathering(self._proxy.budget, limit, name)
+        request.on_change, request.connection.deadline.action = self._gather, self._time_out
+        request.connection.deadline.set(self._began_at + settings.request_timeout)
+        self._gather()
+
+    def _gather(self) -> None:
+        assert self._gathering is not None
+        if self.request.is_gone:
+            self.end()
             return
-        elif length is not None and length <= SMALL_BYTES:
-            await request.body.read(exchange, settings.request_timeout)
-        await request.run(driver)
+        try:
+            self._gathering.add(take_part(self.request))
+            if self.request.body_received:
+                self.body = bytes(self._gathering.data)
+                self._gathering.data.clear()
+                self._route()
+        except GatewayError as error:
+            self.end(error)
 
-    async def _read_prompt(
-        self, exchange: Exchange, request: ProxiedRequest, driver: Driver
+    def _time_out(self) -> None:
+        seconds = self._proxy.settings.request_timeout
+        detail = f"the request's body took longer than {seconds:g} s (request_timeout)"
+        self.end(GatewayError(408, "request_timeout", detail))
+
+    def _route(self) -> None:
+        request, door, settings = self.request, self._door, self._proxy.settings
+        named = request.named
+        key = model = prefix = tenant = None
+        priority = 0
+        if settings.reads_headers:
+            key, model, tenant, priority = _read_preferences(named, settings)
+        if settings.tenant_header is None and (api_key := named.get(b"authorization")):
+            tenant = sha256(api_key.split()[-1]).hexdigest()[:16]
+        needs_model = False
+        if self._names_model:
+            in_body, prefix = openai_api.read_body(self.body or b"")
+            if needs_model := in_body is not None:
+                openai_api.check_model(model := in_body, door.table.models)
+            if self._gathering is not None:
+                self._gathering.assign_to((door, model, tenant))
+        spec = CallSpec(
+            # A trace reads the headers, and rewrites them.
+            None if tracing.begin is None else parsed_headers(request.headers),
+            *(key, model, None, request.method in settings.idempotent_methods, priority, prefix),
+            tenant=tenant,
+            deadline=door.clock() + stated_patience(named, settings.reply_timeout),
+            needs_model=needs_model,
+            is_upload=self.body is None,
+        )
+        Relay(self, spec, door, settings, self._proxy.rules)
+
+    def _describe_models(self) -> bytes | None:
+        self._proxy.rules.check_host(self.request.headers)
+        table = self._door.table
+        return openai_api.describe_models(self.request.path, table.models, table.service)
+
+    def drop_body(self) -> None:
+        if self._gathering is not None:
+            self._gathering.drop()
+        self.body = self._gathering = None
+
+    def end(self, error: GatewayError | None = None) -> None:
+        """Answer with an error, if there is one and it is not too late. Then count and log."""
+        request, proxy = self.request, self._proxy
+        self.drop_body()
+        code = None if request.finished or not request.started else "caller_left"
+        if error is not None:
+            code = error.code
+            proxy.errors[code] += 1
+            if error.private or request.started:
+                what = "has broken off" if request.started else f"gets {error.status}"
+                logger.warning(
+                    "request %s %s: %s; %s", error.request_id, what, str(error), error.private
+                )
+            if not request.started:
+                is_api = proxy.settings.openai and openai_api.is_api_path(request.path)
+                encoded = openai_api.encode_error(error) if is_api else error.as_problem()
+                self._send(error.status, *encoded)
+        if not request.finished:
+            request.break_off()  # That is how the caller learns that its response is not whole.
+        proxy.statuses[self.status or CALLER_LEFT] += 1
+        if proxy.settings.access_log:
+            self._log(code)
+
+    def _answer(
+        self, status: int, headers: Headers, body: bytes = b"", *, is_readable: bool = True
     ) -> None:
-        """Read the whole body, since its model may be the last thing in it."""
-        limit, limit_name = openai_api.MAX_BODY_BYTES, "the most that is read for its model"
-        if (given := self._settings.max_request_bytes) is not None and given < limit:
-            limit, limit_name = given, "max_request_bytes"
-        await request.body.read(exchange, self._settings.request_timeout, limit, limit_name)
-        model, request.routing["prefix"] = openai_api.read_body(request.body.data or b"")
-        if model is not None:
-            openai_api.check_model(model, driver.door.table.models)
-            request.routing |= {"model": model, "needs_model": True}
-        request.body.assign_to((driver, model, request.routing.get("tenant")))
+        self._send(status, headers, body, is_readable)
+        self.end()
 
-    async def _answer_models(
-        self, exchange: Exchange, request: ProxiedRequest, driver: Driver
-    ) -> bool:
-        if exchange.method not in ("GET", "HEAD"):
-            return False
-        self._rules.check_host(exchange.headers)
-        service = driver.door.table.service
-        body = openai_api.describe_models(exchange.path, _replicas_of(driver), service)
-        if body is not None:
-            await self._answer(exchange, request, 200, openai_api.JSON, body)
-        return body is not None
-
-    def _take_preferences(self, exchange: Exchange, routing: dict[str, Any]) -> None:
-        settings = self._settings
-        fields = {
-            settings.key_header: "key",
-            settings.model_header: "model",
-            settings.tenant_header: "tenant",
-        }
-        for name, value in exchange.headers:
-            if name in fields and value:
-                routing[fields[name]] = value.decode(errors="replace")
-            if name == settings.priority_header:
-                if not _is_priority(value):
-                    detail = f"the header {name.decode()} must be a whole number, such as 1 or -1"
-                    raise GatewayError(400, "bad_request", detail)
-                routing["priority"] = int(value)
-
-    async def _refuse(
-        self, exchange: Exchange, request: ProxiedRequest, error: GatewayError
-    ) -> None:
-        self._errors[error.code] += 1
-        if error.private or exchange.started:
-            what = "has broken off" if exchange.started else f"gets {error.status}"
-            logger.warning(
-                "request %s %s: %s; %s", error.request_id, what, str(error), error.private
-            )
-        if exchange.started:
-            return  # With the response unfinished, this cuts the connection, and the caller knows.
-        if self._settings.openai and openai_api.is_api_path(exchange.path):
-            headers, body = openai_api.encode_error(error)
-        else:
-            headers, body = error.as_problem()
-        await self._answer(exchange, request, error.status, headers, body)
-
-    async def _answer(
-        self,
-        exchange: Exchange,
-        request: ProxiedRequest,
-        status: int,
-        headers: Headers,
-        body: bytes,
-    ) -> None:
+    def _send(self, status: int, headers: Headers, body: bytes, is_readable: bool = True) -> None:
         """Send a response of the gateway's own."""
-        origin = find_header(exchange.headers, b"origin")
-        if origin and (self._keys.required or origin.decode("latin-1") in self._rules.origins):
+        proxy, origin = self._proxy, self.request.named.get(b"origin")
+        if (
+            origin
+            and is_readable
+            and (proxy.keys.required or origin.decode("latin-1") in proxy.rules.origins)
+        ):
             headers = [*headers, *cors.READABLE]
-        request.status, request.sent_bytes = status, len(body)
-        await exchange.respond(status, headers, body)
+        self.status, self.sent_bytes = status, len(body)
+        self.request.answer(status, headers, body)
+
+    def _log(self, code: str | None) -> None:
+        """The query is left out, since it may hold a secret."""
+        request = self.request
+        access_logger.info(
+            '%s "%s %s" %d %d %.3fs replica=%s%s',
+            request.connection.peer[0],
+            request.method,
+            request.path.decode("ascii", "backslashreplace").replace('"', "%22"),
+            self.status or CALLER_LEFT,
+            self.sent_bytes,
+            request.connection.wire.reactor.clock() - self._began_at,
+            repr(self.replica or "-")[1:-1],  # A record's id may have any character in it.
+            "" if code is None else f" error={code}",
+        )
 
 
-def _replicas_of(driver: Driver) -> Iterator[Replica]:
-    return (member.replica for member in driver.door.table.members.values())
+def _read_preferences(
+    named: Mapping[bytes, bytes], settings: GatewaySettings
+) -> tuple[str | None, str | None, str | None, int]:
+    """A request's key, model, tenant and priority, from the headers that the operator has named."""
+    key, model, tenant = (
+        named.get(name or b"", b"").decode(errors="replace") or None
+        for name in (settings.key_header, settings.model_header, settings.tenant_header)
+    )
+    name = settings.priority_header or b""
+    if not _is_priority(priority := named.get(name, b"0")):
+        detail = f"the header {name.decode()} must be a whole number, such as 1 or -1"
+        raise GatewayError(400, "bad_request", detail)
+    return key, model, tenant, int(priority)
 
 
-async def _answer_last_hop(exchange: Exchange, request: ProxiedRequest) -> bool:
-    """Answer an OPTIONS or a TRACE that is meant for the gateway itself (RFC 9110 §7.6.2)."""
-    if count_down_max_forwards(exchange) and exchange.path != b"*":
+def _is_last_hop(request: Request) -> bool:
+    """Whether an OPTIONS or a TRACE is meant for the gateway itself (RFC 9110 §7.6.2)."""
+    if count_down_max_forwards(request) and request.path != b"*":
         return False
-    if exchange.method == "TRACE":
+    if request.method == "TRACE":
         allow = [(b"allow", b"OPTIONS")]
         raise GatewayError(405, "bad_request", "the gateway does not echo requests", allow)
-    request.status = 200
-    await exchange.respond(200, ())
     return True
-
-
-def _log(exchange: Exchange, request: ProxiedRequest, code: str | None, seconds: float) -> None:
-    """The query is left out, since it may hold a secret."""
-    access_logger.info(
-        '%s "%s %s" %d %d %.3fs replica=%s%s',
-        (exchange.peer or "-")[0],
-        exchange.method,
-        exchange.path.decode("ascii", "backslashreplace").replace('"', "%22"),
-        request.status or CALLER_LEFT,
-        request.sent_bytes,
-        seconds,
-        repr(request.replica or "-")[1:-1],  # A record's id may have any character in it.
-        "" if code is None else f" error={code}",
-    )

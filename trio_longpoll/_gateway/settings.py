@@ -28,6 +28,11 @@ class GatewaySettings:
     max_request_bytes: int | None
     max_buffered_bytes: int
     access_log: bool
+    reads_headers: bool = attrs.field(init=False)
+
+    @reads_headers.default
+    def _names_any_header(self) -> bool:
+        return any([self.key_header, self.model_header, self.priority_header, self.tenant_header])
 
     def __attrs_post_init__(self) -> None:
         for name in ("reply_timeout", "stall_timeout", "request_timeout"):

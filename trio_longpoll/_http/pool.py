@@ -1,35 +1,149 @@
-"""Opening connections to a server, keeping them between requests, and retiring them."""
+"""Opening connections to a server, keeping them between requests, and using them from tasks."""
 
 import math
+import os
 import ssl
-from collections import deque
-from functools import cache
-from typing import NoReturn
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Self
 
 import attrs
 import trio
 
-from .._core.tasks.alarm import Alarm
-from .connection import Connection, ConnectionFailedError, ResponseTooLargeError, describe
+from .._core.tasks.timers import Deadline
 from .endpoint import Endpoint
 from .heads import Headers, find_header, header_lines, request_line
-from .links import Link
-from .network import current_network
-from .tls import TLSLink
+from .machines.client import Client, ConnectionFailedError, ResponseTooLargeError
+from .smuggling import METHODS_WITH_BODY
+from .sockets.network import current_network
+from .sockets.reactor import Waiters
+from .sockets.tls import TLS
 
 __all__ = ["Connection", "ConnectionFailedError", "Pool", "ResponseTooLargeError"]
 
 #: A connection that is older is closed after its response. Only a new connection looks up the
 #: host name, so steady traffic would otherwise go to the name's first address for ever.
 MAX_AGE_SECONDS = 120.0
+#: Every common server keeps an idle connection for at least this long. gunicorn's 2 s is the least.
+SURELY_KEPT_SECONDS = 1.5
+
+
+class Connection(Client):
+    """A client machine that belongs to a pool, and its face for tasks."""
+
+    def __init__(self, pool: "Pool") -> None:
+        super().__init__(pool.reactor, pool.endpoint)
+        self._pool = pool
+        self.opened_at = self.idle_since = pool.reactor.clock()
+        #: Called after each read, and each piece sent of a large body, until ``close``.
+        self.on_progress: Callable[[], object] | None = None
+        self.is_new = True
+        self._waiters: Waiters = []
+
+    async def open(self) -> None:
+        """Connect a new connection. What it has been told to send then goes.
+
+        Raises:
+            ConnectionFailedError: It could not be made.
+        """
+        pool, to, on_change = self._pool, self.endpoint, self.on_change
+        self.is_new, self.on_change = False, self._wake
+        try:
+            with trio.move_on_after(pool.connect_timeout):
+                connected = await pool.network.connect(to.host, to.port)
+                if self.wire.machine is None:  # It is no longer wanted.
+                    connected.close()
+                    return
+                self.wire.attach(connected, tls := pool.begin_tls())
+                while tls and not tls.is_ready:
+                    if self.wire.machine is None:
+                        raise OSError(str(self.error or "it closed in the TLS handshake"))
+                    await self.wire.reactor.wait(self._waiters)
+                self.on_change = on_change
+                return
+            raise OSError(f"no answer in {pool.connect_timeout:g} s")
+        except BaseException as error:
+            self.abandon()
+            if not isinstance(error, OSError):
+                raise
+            raise ConnectionFailedError(
+                f"cannot connect to {to}: {describe(error)}", False
+            ) from error
+
+    async def exchange(self, head: bytes, body: bytes, limit: float = math.inf) -> Self:
+        self.send(head, body, early_limit=limit)
+        return await self.receive_head()
+
+    async def receive_head(self) -> Self:
+        """Wait for the head of the response. Use the result with ``with``."""
+        self.on_change = self._wake
+        try:
+            while not self.has_answer:
+                await self._wait()
+        except BaseException:
+            self.abandon()
+            raise
+        return self
+
+    async def receive_some(self) -> bytes:
+        """The next part of the body, or ``b""`` at its end. No checkpoint if it is here already."""
+        while not self.chunks and not self.body_received:
+            await self._wait()
+        return self.take_body()
+
+    async def read(self, limit: float) -> bytes:
+        """The rest of the body. Raises ResponseTooLargeError past ``limit`` bytes."""
+        parts, size = [], 0
+        while True:
+            parts.append(part := await self.receive_some())
+            if (size := size + len(part)) > limit:
+                raise ResponseTooLargeError(f"{self.endpoint} sent more than {limit} bytes")
+            if self.body_received:
+                return b"".join(parts)
+
+    def close(self) -> None:
+        """Give the connection back if its response has come whole; else close it."""
+        self.on_progress = None
+        if self.is_reusable:
+            self.take_body()
+            self._pool.keep(self)
+        else:
+            self.abandon()
+
+    def abandon(self) -> None:
+        super().abandon()
+        self.wire.reactor.wake(self._waiters)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    async def _wait(self) -> None:
+        if self.error is not None:
+            error, self.error = self.error, None  # Its traceback would hold this object.
+            raise error
+        if self.wire.machine is None:
+            raise trio.ClosedResourceError("the connection is closed")
+        await self.wire.reactor.wait(self._waiters)
+
+    def _wake(self) -> None:
+        self.interim.clear()
+        if self.on_progress is not None:
+            self.on_progress()
+        self.wire.reactor.wake(self._waiters)
 
 
 class Pool:
-    """Owns the idle connections to one endpoint. It opens as many as there are requests at once.
+    """The idle connections to one endpoint. It opens as many as there are requests at once.
+
+    A request that crosses the server's close of an idle connection is lost, and may not be safe to
+    repeat. So a connection is used again only well within the time that this server has been seen
+    to keep one. Idle ones are closed only while some task runs ``reactor.run``.
 
     Args:
-        idle_timeout: Connections idle for longer are closed. Keep it below the server's, so that
-            a request does not cross the server's close on the wire.
+        idle_timeout: Connections idle for longer are closed.
         server_name: The name for TLS and for ``Host``, where the endpoint is one of its addresses.
     """
 
@@ -43,15 +157,17 @@ class Pool:
         server_name: str | None = None,
     ) -> None:
         self.endpoint = endpoint
+        self.connect_timeout = connect_timeout
+        self.network = current_network.get()
+        self.reactor = self.network.reactor()
         self._ssl_context = ssl_context
-        self._connect_timeout = connect_timeout
         self._idle_timeout = idle_timeout
-        self._network = current_network.get()
         self._named = attrs.evolve(endpoint, host=server_name or endpoint.host)
         self._host_line = header_lines([(b"host", self._named.authority.encode())])
-        #: Each with the time at which it expires, the soonest first.
-        self._idle: deque[tuple[float, Connection]] = deque()
-        self._alarm = Alarm()
+        #: The oldest first.
+        self._idle: dict[Connection, None] = {}
+        self._kept_seconds = SURELY_KEPT_SECONDS
+        self._expiry = Deadline(self.reactor.timers, self._drop_expired)
         self._closed = False
 
     async def send(
@@ -72,85 +188,86 @@ class Pool:
         """The head of a request whose body has this length, or is chunked if that is None."""
         request_line(method, self.endpoint.prefix + target)
         has_host = find_header(headers, b"host") is not None
-        return self.assemble_head(method, target, header_lines(headers), has_host, length)
+        return self.assemble_head(method, target.encode(), header_lines(headers), has_host, length)
 
     def assemble_head(
-        self, method: str, target: str, lines: bytes, has_host: bool, length: int | None
+        self, method: str, target: bytes, lines: bytes, has_host: bool, length: int | None
     ) -> bytes:
         """The same, from parts that are known to be valid."""
-        own = b"" if has_host else self._host_line
         if length is None:
-            own += b"transfer-encoding: chunked\r\n"
-        elif length or method in ("POST", "PUT", "PATCH"):
-            own += b"content-length: %d\r\n" % length
-        first = f"{method} {self.endpoint.prefix}{target} HTTP/1.1\r\n".encode()
-        return b"".join((first, own, lines, b"\r\n"))
+            lines += b"transfer-encoding: chunked\r\n"
+        elif length or method in METHODS_WITH_BODY:
+            lines += b"content-length: %d\r\n" % length
+        start, host = f"{method} {self.endpoint.prefix}", b"" if has_host else self._host_line
+        return b"%b%b HTTP/1.1\r\n%b%b\r\n" % (start.encode(), target, host, lines)
+
+    def take(self) -> Connection:
+        """An idle connection, or else a new one, which someone must ``open``."""
+        while self._idle:
+            connection = next(reversed(self._idle))
+            if self.reactor.clock() - connection.idle_since > self._kept_seconds * 0.75:
+                break  # It stays, to show how long the server keeps one.
+            del self._idle[connection]
+            connection.on_change = None
+            if connection.wire.is_quiet():
+                return connection
+            connection.abandon()
+        return Connection(self)
 
     async def connect(self) -> Connection:
         """The first half of ``send``, for callers that must know if it got further."""
         await trio.lowlevel.checkpoint_if_cancelled()
-        while self._idle:
-            expiry, connection = self._idle.pop()
-            if trio.current_time() < expiry and connection.link.is_quiet():
-                return connection
-            connection.link.close_cleanly()
-        with trio.move_on_after(self._connect_timeout):
-            try:
-                return Connection(await self._open_link(), self.endpoint, self._keep)
-            except (OSError, trio.BrokenResourceError) as error:
-                reason = describe(error)
-                raise ConnectionFailedError(
-                    f"cannot connect to {self.endpoint}: {reason}", sent=False
-                ) from error
-        raise ConnectionFailedError(
-            f"cannot connect to {self.endpoint}: no answer in {self._connect_timeout:g} s",
-            sent=False,
-        )
+        if (connection := self.take()).is_new:
+            await connection.open()
+        return connection
 
-    async def close_expired(self) -> NoReturn:
-        """Close idle connections as they expire. Without this task, that waits for a request."""
-        while True:
-            await self._alarm.sleep_until(self._idle[0][0] if self._idle else math.inf)
-            self._drop_expired(trio.current_time())
+    def begin_tls(self) -> TLS | None:
+        # A final dot tells the resolver that a name is whole. No certificate has one.
+        name = self._named.host.removesuffix(".")
+        return TLS(self._ssl_context or _default_context(), name) if self.endpoint.tls else None
+
+    def keep(self, connection: Connection) -> None:
+        now = connection.idle_since = self.reactor.clock()
+        if self._closed or now - connection.opened_at >= MAX_AGE_SECONDS:
+            connection.abandon()
+            return
+        if not self._idle:
+            self._expiry.set(now + self._idle_timeout)
+        self._idle[connection] = None
+        connection.on_change = partial(self._drop, connection)
 
     def drop_idle(self) -> None:
         while self._idle:
-            self._idle.pop()[1].link.close_cleanly()
+            self._idle.popitem()[0].abandon()
 
     def close(self) -> None:
         """Close idle connections now, and the others as their responses are closed."""
         self._closed = True
+        self._expiry.close()
         self.drop_idle()
 
-    async def _open_link(self) -> Link:
-        link = await self._network.connect(self.endpoint.host, self.endpoint.port)
-        if not self.endpoint.tls:
-            return link
-        try:
-            # A final dot tells the resolver that a name is whole. No certificate has one.
-            name = self._named.host.removesuffix(".")
-            secured = TLSLink(link, self._ssl_context or _default_context(), name)
-            await secured.handshake()
-        except BaseException:
-            link.close()
-            raise
-        return secured
+    def _drop(self, connection: Connection) -> None:
+        """Drop an idle connection that either end has had enough of, and learn from its age."""
+        del self._idle[connection]
+        connection.abandon()
+        age = self.reactor.clock() - connection.idle_since
+        if age > SURELY_KEPT_SECONDS / 4:  # Else the server is more likely restarting.
+            self._kept_seconds = age
 
-    def _keep(self, connection: Connection) -> None:
-        now = trio.current_time()
-        if self._closed or now - connection.opened_at >= MAX_AGE_SECONDS:
-            connection.link.close_cleanly()
-            return
-        expiry = now + self._idle_timeout
-        if not self._idle:  # Otherwise the alarm is already set for an earlier one.
-            self._alarm.ring_at(expiry)
-        self._idle.append((expiry, connection))
-        if self._idle[0][0] <= now:
-            self._drop_expired(now)
+    def _drop_expired(self) -> None:
+        while self._idle:
+            oldest = next(iter(self._idle))
+            if (expiry := oldest.idle_since + self._idle_timeout) > self.reactor.clock():
+                self._expiry.set(expiry)
+                return
+            self._drop(oldest)
 
-    def _drop_expired(self, now: float) -> None:
-        while self._idle and self._idle[0][0] <= now:
-            self._idle.popleft()[1].link.close_cleanly()
+
+def describe(error: BaseException) -> str:
+    """Why a connection failed, in a few words."""
+    if type(error).__module__ == "builtins" and isinstance(error, OSError) and error.errno:
+        return os.strerror(error.errno)  # trio's own text repeats the address.
+    return str(error) or type(error).__name__
 
 
 @cache

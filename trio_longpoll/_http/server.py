@@ -1,27 +1,31 @@
-"""The server's end: accepting connections, and handing each request on them to a handler."""
+"""Accepting connections, and handing each request on them to a handler."""
 
+import contextvars
 import logging
 import math
+import socket
 import ssl
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from functools import partial
+from selectors import EVENT_READ
+from typing import Any
 
 import attrs
 import trio
 
 from .._core.tasks.nursery import open_hidden_nursery
+from .._core.tasks.timers import Deadline
 from .endpoint import Endpoint
 from .exchange import Exchange, Handler
-from .links import Link, SocketLink
-from .network import Acceptor, current_network
+from .machines.server import Connection, Request
 from .refusal import Refusal
-from .session import ServerState, Session
-from .timeouts import Timeouts
-from .tls import TLSLink
+from .sockets.network import OUT_OF_SOCKETS, current_network
+from .sockets.tls import TLS
 
 logger = logging.getLogger("trio_longpoll.http")
 
-#: How many waiting connections are accepted in one turn of the scheduler.
+#: How many waiting connections are accepted before other sockets get a turn.
 ACCEPT_BURST = 64
 
 
@@ -30,6 +34,7 @@ class ServerSettings:
     """How a server listens, and its limits."""
 
     ssl_context: ssl.SSLContext | None = None
+    #: A connection past this is kept for one request, whose ``connection.no_room`` is then set.
     max_connections: float = math.inf
     #: For the head of a request, from its first byte. Time limits on bodies are the handler's.
     head_timeout: float = 30.0
@@ -38,82 +43,130 @@ class ServerSettings:
     send_timeout: float = 30.0
     #: How long requests under way get to finish once the block is left.
     grace: float = 1.0
-    #: Answers a request that is past ``max_connections``, in place of the refusal that it is given.
-    refuse_when_full: Callable[[Exchange, Refusal], Awaitable[None]] | None = None
 
 
 class HTTPServer:
-    """Owns a listening socket, and a task for each connection that no handler has detached."""
+    """A listening socket, and the connections that it has accepted."""
 
-    def __init__(self, acceptor: Acceptor, handler: Handler, settings: ServerSettings) -> None:
-        self.endpoint = Endpoint(settings.ssl_context is not None, *acceptor.address)
-        #: Those that are open, detached or not.
+    #: For the tasks of requests. Like the connections, they get the grace when the block is left.
+    nursery: trio.Nursery
+
+    def __init__(
+        self,
+        listening: socket.socket,
+        handle: Callable[[Any], None],
+        request_type: type[Request],
+        settings: ServerSettings,
+    ) -> None:
+        self.endpoint = Endpoint(settings.ssl_context is not None, *listening.getsockname()[:2])
+        self.reactor = current_network.get().reactor()
+        self.handle, self.request_type = handle, request_type
+        self.head_timeout, self.idle_timeout = settings.head_timeout, settings.idle_timeout
+        self.is_stopping = False
+        self.machines: set[Any] = set()
+        self.idle: dict[Connection, None] = {}
+        #: Those that are open, taken over or not.
         self.connections = 0
         #: Called whenever the last connection has closed.
         self.on_empty: Callable[[], object] | None = None
-        self._acceptor = acceptor
+        self._listening = listening
         self._settings = settings
-        idle = Timeouts(settings.idle_timeout, Link.close_cleanly)
-        self._state = ServerState(handler, settings.head_timeout, settings.send_timeout, idle)
+        self._is_failing = False
+        self._retry = Deadline(self.reactor.timers, self._listen)
+        self._done = trio.Event()
         # Shielded, so that a cancelled block still gives its requests their grace.
         self._scope = trio.CancelScope(shield=True)
-        self._on_close = self._count_close  # Bound once, and not for each link.
+        self._on_close = self._count_close  # Bound once, and not for each connection.
 
-    def start(self, nursery: trio.Nursery) -> None:
-        nursery.start_soon(self._accept)
-        nursery.start_soon(self._state.idle.run)
+    @property
+    def url(self) -> str:
+        """For a bind to all addresses, it is loopback's."""
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.endpoint.host, self.endpoint.host)
+        return str(attrs.evolve(self.endpoint, host=host))
+
+    async def run(self, task_status: trio.TaskStatus[None]) -> None:
+        try:
+            with self._scope:
+                async with open_hidden_nursery() as lent, trio.open_nursery() as self.nursery:
+                    lent.start_soon(self.reactor.run)
+                    self._listen()
+                    task_status.started()
+                    await self._done.wait()
+        finally:
+            for connection in list(self.machines):
+                connection.close()
 
     def stop(self) -> None:
-        self._state.stopping = True
-        self._acceptor.close()
-        self._state.idle.expire_all()
+        if self.is_stopping:
+            return
+        self.is_stopping = True
+        self._retry.close()
+        self.reactor.watch(self._listening.fileno(), 0, self)
+        self._listening.close()
         self._scope.deadline = trio.current_time() + self._settings.grace
+        while self.make_room():
+            pass
+        if not self.machines:
+            self._done.set()
 
     def cut_connections(self) -> None:
         """End the requests under way at once, with no grace."""
         self._scope.cancel()
 
-    async def _accept(self) -> None:
-        with self._scope:
-            async with open_hidden_nursery() as watching, trio.open_nursery() as nursery:
-                watching.start_soon(self._state.departures.run)
-                failing = False
-                while True:
-                    try:
-                        self._admit(await self._acceptor.accept(), nursery)
-                        for _ in range(ACCEPT_BURST - 1):
-                            if (link := self._acceptor.accept_nowait()) is None:
-                                break
-                            self._admit(link, nursery)
-                        link, failing = None, False
-                    except trio.ClosedResourceError:
-                        break
-                    except Exception as error:
-                        # Most often descriptors or memory have run out, until connections end.
-                        if not failing:
-                            logger.error("cannot accept connections for now: %r", error)
-                        failing = True
-                        await trio.sleep(0.1)
+    def make_room(self) -> bool:
+        """Close the connection that has waited longest for a request, if there is one."""
+        if has_idle := bool(self.idle):
+            next(iter(self.idle)).close(cleanly=True)
+        return has_idle
 
-    def _admit(self, link: Link, nursery: trio.Nursery) -> None:
+    def forget(self, machine: Any) -> None:
+        self.machines.discard(machine)
+        self.idle.pop(machine, None)
+        if self.is_stopping and not self.machines:
+            self._done.set()
+
+    def on_ready(self, events: int) -> None:
+        for count in range(ACCEPT_BURST):
+            try:
+                self._admit(*self._listening.accept())
+                self._is_failing = False
+            except BlockingIOError:
+                return
+            except ConnectionAbortedError:  # A caller has left already.
+                continue
+            except OSError as error:
+                # With no descriptor left, this fails whether or not a caller is waiting.
+                if not count and not (error.errno in OUT_OF_SOCKETS and self.make_room()):
+                    self.fail(repr(error))
+                return
+
+    def fail(self, reason: str) -> None:
+        """Most often descriptors or memory have run out, until connections end."""
+        if not self._is_failing:
+            logger.error("cannot accept connections for now: %s", reason)
+        self._is_failing = True
+        self.reactor.watch(self._listening.fileno(), 0, self)
+        self._retry.set(self.reactor.clock() + 0.1)
+
+    def _listen(self) -> None:
+        self.reactor.watch(self._listening.fileno(), EVENT_READ, self)
+
+    def _admit(self, accepted: socket.socket, peer: tuple[str, int]) -> None:
         settings = self._settings
-        self.connections += 1
-        link.on_close = self._on_close
         try:
-            if isinstance(link, SocketLink):
-                link.limit_unacknowledged_time(settings.send_timeout)
-            if settings.ssl_context is not None:
-                link = TLSLink(link, settings.ssl_context)
-            session = Session(link, self._state, nursery)
-            if self.connections <= settings.max_connections:
-                session.start()
-            else:
-                detail = f"the server is at its limit of {settings.max_connections} connections"
-                refusal = Refusal(503, f"{detail} (max_connections)", code="limit")
-                session.start_turning_away(refusal, settings.refuse_when_full)
+            accepted.setblocking(False)
+            tls = TLS(settings.ssl_context) if settings.ssl_context else None
+            connection = Connection(self, peer[:2], settings.send_timeout)
+            connection.wire.attach(accepted, tls)
         except BaseException:
-            link.close()
+            accepted.close()
             raise
+        self.connections += 1
+        connection.wire.on_close = self._on_close
+        if self.connections > settings.max_connections:
+            detail = f"the server is at its limit of {settings.max_connections} connections"
+            connection.no_room = Refusal(503, f"{detail} (max_connections)", code="limit")
+        connection.start()
 
     def _count_close(self) -> None:
         self.connections -= 1
@@ -122,10 +175,16 @@ class HTTPServer:
 
 
 @asynccontextmanager
-async def open_http_server(
-    handler: Handler, bind: str, port: int, settings: ServerSettings
+async def open_listener(
+    handle: Callable[[Any], None],
+    bind: str,
+    port: int,
+    settings: ServerSettings,
+    request_type: type[Request] = Request,
 ) -> AsyncIterator[HTTPServer]:
     """Serve until the block ends; then close idle connections and let the others finish.
+
+    ``handle`` is synchronous, and is given each request as its head comes.
 
     Raises:
         OSError: The address cannot be listened on.
@@ -136,10 +195,24 @@ async def open_http_server(
         raise ValueError(f"port must be a whole number from 0 to 65535, not {port!r}")
     if not isinstance(settings.ssl_context, ssl.SSLContext | None):
         raise TypeError(f"ssl_context must be an ssl.SSLContext, not {settings.ssl_context!r}")
-    server = HTTPServer(await current_network.get().listen(bind, port), handler, settings)
+    listening = await current_network.get().listen(bind, port, settings.send_timeout)
+    server = HTTPServer(listening, handle, request_type, settings)
     async with open_hidden_nursery() as nursery:
-        server.start(nursery)
         try:
+            await nursery.start(server.run)
             yield server
         finally:
             server.stop()
+
+
+def open_http_server(
+    handler: Handler, bind: str, port: int, settings: ServerSettings
+) -> AbstractAsyncContextManager[HTTPServer]:
+    """Like ``open_listener``, with a task for each request, in a copy of the opener's context."""
+    context = contextvars.copy_context()
+
+    def start(exchange: Exchange) -> None:
+        nursery = exchange.connection.server.nursery
+        context.run(partial(nursery.start_soon, name="HTTP request"), exchange.run, handler)
+
+    return open_listener(start, bind, port, settings, Exchange)

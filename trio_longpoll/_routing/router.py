@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar, final
 import trio
 
 from .calls.call import CallSpec, Where
+from .calls.door import Door
 from .errors import BackPressureError
 from .protection import check_number
 from .replica import Replica
@@ -237,9 +238,9 @@ class Router(Generic[RequestT, ResponseT, ChunkT]):
         )
 
 
-def driver_of(router: Router[Any, Any, Any]) -> Driver:
+def door_of(router: Router[Any, Any, Any]) -> Door:
     """The private half of a router, for the rest of the package."""
-    return router._driver  # noqa: SLF001
+    return router._door  # noqa: SLF001
 
 
 async def wait_for_membership(router: Router[Any, Any, Any]) -> None:

@@ -10,9 +10,8 @@ import trio
 from .._core.source import Source
 from .._http.heads import Headers
 from .._http.hosts import is_loopback
-from .._http.links import Bytes
 from .._http.refusal import Refusal
-from .._http.sending import SLICE
+from .._http.sockets.wire import PIECE, Bytes
 from .._wire.limits import Limits
 from .._wire.messages import SILENT_HEARTBEATS
 from .access.tokens import Access
@@ -142,11 +141,11 @@ class ASGIExchange:
         parts, self._unsent = self._unsent, []
         if head is not None:
             await self._send_in_time(head)
-        if sum(map(len, parts)) <= SLICE:
+        if sum(map(len, parts)) <= PIECE:
             parts = [b"".join(parts)]
         for part in parts:
-            for start in range(0, len(part), SLICE):
-                body = bytes(part[start : start + SLICE])
+            for start in range(0, len(part), PIECE):
+                body = bytes(part[start : start + PIECE])
                 await self._send_in_time(
                     {"type": "http.response.body", "body": body, "more_body": True}
                 )

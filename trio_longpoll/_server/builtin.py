@@ -1,11 +1,9 @@
 """The built-in server."""
 
 import ssl
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Awaitable, Iterable
 from contextlib import asynccontextmanager
 from typing import final
-
-import attrs
 
 from .._core.arguments import check_seconds
 from .._core.listening.hub import Hub
@@ -13,6 +11,7 @@ from .._core.source import Source
 from .._core.tasks.guard import refuse_asyncio
 from .._core.tasks.nursery import open_hidden_nursery
 from .._http.credentials import refuse_plaintext
+from .._http.exchange import Exchange
 from .._http.hosts import is_loopback
 from .._http.server import HTTPServer, ServerSettings, open_http_server
 from .._wire.limits import Limits
@@ -36,9 +35,7 @@ class Server:
     @property
     def url(self) -> str:
         """What to pass to :func:`open_client`. For a bind to all addresses, it is loopback's."""
-        endpoint = self._http.endpoint
-        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(endpoint.host, endpoint.host)
-        return str(attrs.evolve(endpoint, host=host))
+        return self._http.url
 
     @property
     def port(self) -> int:
@@ -107,11 +104,15 @@ async def open_server(
         max_connections=api.limits.max_connections,
         head_timeout=api.limits.request_timeout,
         send_timeout=SILENT_HEARTBEATS * heartbeat,
-        refuse_when_full=api.turn_away,
     )
+
+    def handle(exchange: Exchange) -> Awaitable[None]:
+        no_room = exchange.connection.no_room
+        return api.handle(exchange) if no_room is None else api.turn_away(exchange, no_room)
+
     async with (
         streams.running(),
-        open_http_server(api.handle, bind, port, settings) as http,
+        open_http_server(handle, bind, port, settings) as http,
         open_hidden_nursery() as nursery,
     ):
         try:

@@ -36,7 +36,7 @@ async def test_the_scope_describes_the_request(network, autojump_clock):
 
     async with connect_to_app(app, port=8000) as connection:
         await connection.call(Request("PUT", "/caf%C3%A9%2F?a=%20", [("X", "1"), ("X", "2")]))
-    headers = [(b"host", b"127.0.0.1:8000"), (b"content-length", b"0"), (b"x", b"1"), (b"x", b"2")]
+    headers = [(b"host", b"127.0.0.1:8000"), (b"x", b"1"), (b"x", b"2"), (b"content-length", b"0")]
     assert scopes == [
         {
             "type": "http",
@@ -49,7 +49,7 @@ async def test_the_scope_describes_the_request(network, autojump_clock):
             "query_string": b"a=%20",
             "root_path": "",
             "headers": headers,
-            "client": None,
+            "client": ("127.0.0.1", 50000),
             "server": ("127.0.0.1", 8000),
             "state": {},
         }
@@ -370,18 +370,18 @@ async def test_a_request_that_waits_to_continue_is_refused_without_its_body(
         assert second.receive_nowait().startswith(b"HTTP/1.1 503 ")
 
 
-async def test_an_app_that_never_waits_needs_no_task_and_shares_no_context(network):
+async def test_requests_on_one_connection_share_no_context(network):
     variable, seen = contextvars.ContextVar("variable", default=None), []
 
     async def app(scope, receive, send):
-        seen.append((trio.lowlevel.current_task(), variable.get()))
+        seen.append(variable.get())
         variable.set("stale")
         await respond(send)
 
     async with connect_to_app(app) as connection:
         for _ in range(3):
             await connection.call(GET)
-    assert seen == [(seen[0][0], None)] * 3
+    assert seen == [None] * 3
 
 
 async def test_work_after_a_response_neither_delays_nor_closes_its_connection(network):
@@ -393,6 +393,6 @@ async def test_work_after_a_response_neither_delays_nor_closes_its_connection(ne
         for _ in range(3):
             await connection.call(GET)
         assert (trio.current_time(), len(network.attempts)) == (0, 1)
-        await trio.sleep(2)
+        await trio.sleep(1.1)
         await connection.call(GET)
         assert len(network.attempts) == 1

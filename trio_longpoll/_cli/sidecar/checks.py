@@ -13,10 +13,9 @@ from urllib.parse import quote, urlsplit
 
 import trio
 
-from ..._http.connection import ConnectionFailedError, describe
 from ..._http.credentials import hide_password
 from ..._http.endpoint import Endpoint
-from ..._http.pool import Pool
+from ..._http.pool import ConnectionFailedError, Pool, describe
 from ..connecting import client_context
 
 #: Returns None if the server is well, and otherwise what is wrong. Its caller limits its time.

@@ -44,3 +44,38 @@ class Timers:
 
     def next_due(self) -> float:
         return self._heap[0][0] if self._heap else math.inf
+
+
+class Deadline:
+    """One action whose time moves often, such as a connection's timeout.
+
+    Putting it off only stores the new time. The timer that was set finds that when it fires.
+    """
+
+    __slots__ = ("_armed_for", "_timer", "_timers", "action", "when")
+
+    def __init__(self, timers: Timers, action: Callable[[], object] | None = None) -> None:
+        self.action = action
+        self.when = self._armed_for = math.inf
+        self._timers = timers
+        self._timer: Timer | None = None
+
+    def set(self, when: float) -> None:
+        self.when = when
+        if when < self._armed_for:
+            if self._timer is not None:
+                self._timers.cancel(self._timer)
+            self._timer, self._armed_for = self._timers.at(when, self._fire), when
+
+    def close(self) -> None:
+        if self._timer is not None:
+            self._timers.cancel(self._timer)
+        self._timer = self.action = None
+        self._armed_for = -math.inf
+
+    def _fire(self, now: float) -> None:
+        self._timer, self._armed_for = None, math.inf
+        if self.when > now:
+            self.set(self.when)
+        elif self.action is not None:
+            self.action()

@@ -76,4 +76,5 @@ class Call(Struct, eq=False):
     tried: tuple[Member, ...] = ()
     avoid: tuple[Member, ...] = ()
     trace: CallTrace | None = None
+    has_failed: bool = False
     has_left: bool = False

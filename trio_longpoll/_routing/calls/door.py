@@ -99,7 +99,7 @@ class Door:
                 return attempt
             self._requeue(call)  # Its replica was lost before the request was sent.
         if call.error is not None:
-            self.table.totals.failures += 1
+            self._count_failure(call, call.error)
             raise call.error
         self.guard.check()
         return None
@@ -132,6 +132,10 @@ class Door:
         """
         attempt.outcome = "pending"
         self._watch.add(call, attempt, interrupt, send_hedge)
+
+    def is_waited_for(self, call: Call) -> bool:
+        """Whether another call waits for a slot such as this one holds."""
+        return call.attempt is not None and self.queue.has_calls_for(call.attempt.member)
 
     def restart_timing(self, attempt: Attempt) -> None:
         """Leave out the time so far, in which the caller was still sending the request."""
@@ -235,26 +239,29 @@ class Door:
                 else self._goes_on_after_answer(call, attempt, now)
             ):
                 return False
-        self.table.totals.failures += 1
+        self._count_failure(call, error)
         if from_transport and not isinstance(error, trio.TooSlowError):
             _add_note(
                 error, f"from replica {attempt.member.replica.id!r} of {self.table.service!r}"
             )
-        if call.trace is not None:
-            call.trace.failed(error)
         if call.hedge is not None:
             self._drop_other(call, attempt, now)
         return True
 
     @enable_ki_protection
-    def leave(self, call: Call, silence: float | None = None) -> None:
+    def leave(
+        self, call: Call, silence: float | None = None, error: Exception | None = None
+    ) -> None:
         """End a call. Doing so twice is harmless.
 
         Args:
             silence: How long the caller waited for the replica, if not all of its attempt's time.
+            error: What the caller is told, if it ends the call for a reason of its own.
         """
         if call.has_left:
             return
+        if error is not None and not call.has_failed:
+            self._count_failure(call, error)
         now, attempt = self.clock(), call.attempt
         gave_up = attempt is None or (attempt.outcome == "pending" and not attempt.verdict)
         if call.hedge is not None:
@@ -264,12 +271,16 @@ class Door:
             self._abandon(call, attempt, now, silence)
         self._leave(call, now, gave_up)
 
+    def _count_failure(self, call: Call, error: BaseException) -> None:
+        call.has_failed = True
+        self.table.totals.failures += 1
+        if call.trace is not None:
+            call.trace.failed(error)
+
     def _leave(self, call: Call, now: float, gave_up: bool) -> None:
         call.has_left, call.wake = True, None
         self.queue.leave(call, now, gave_up=gave_up)
         if call.trace is not None:
-            if call.error is not None:
-                call.trace.failed(call.error)
             call.trace.end(0 if call.attempt else now - call.since)
         call.error = None  # Its traceback holds the call.
 

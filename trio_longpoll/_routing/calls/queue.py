@@ -152,6 +152,9 @@ class Queue:
         elif self.length:
             self._serve([each for each in self._waiting if each.pool in member.pools], now, member)
 
+    def has_calls_for(self, member: Member) -> bool:
+        return any(lane.pool in member.pools for lane in self._waiting)
+
     def serve_news(self, now: float) -> float:
         """Act on the table's news and on what is due, and return when to look again."""
         table = self.table

@@ -8,7 +8,7 @@ import trio
 from ..._core.state.batch import Batch
 from ..._core.state.sorted_keys import sort_steps
 from ..._core.tasks.slices import SLICE, Steps, run_at_once, run_sliced
-from ..._http.links import Bytes
+from ..._http.sockets.wire import Bytes
 from ..._wire.events import EVENT_END, event_start
 from ..._wire.values import encode, encode_changed, encode_changed_nowait
 

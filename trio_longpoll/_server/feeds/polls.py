@@ -1,18 +1,14 @@
 """A long poll, from its first batch to its answer.
 
-A waiting poll keeps its connection's task, which watches for the caller's departure. Waking that
-task, and cleaning up after the request, cost several times as much as sending the answer. So on
-the built-in server one task answers the polls that are due, and only then wakes theirs.
+A waiting poll keeps its request's task. Waking that task, and cleaning up after the request, cost
+several times as much as sending the answer. So on the built-in server the polls that are due are
+answered first, and only then woken.
 """
 
 import random
-from collections import deque
-from typing import NoReturn
 
 import trio
 
-from ..._core.tasks.alarm import Alarm
-from ..._core.tasks.slices import SLICE
 from ..requests.exchange import AnyExchange
 from .feed import Delivery, Feed, ignore
 from .response import BatchResponse
@@ -51,46 +47,19 @@ class Poll:
             feed.answer.send_nowait(delivery)
             feed.answer = None
 
-    def serve(self) -> bool:
-        """Answer the poll as far as needs no waiting. Return whether its task must now go on."""
+    def serve(self) -> None:
+        """Answer the poll as far as needs no waiting, and wake its task if that must now go on."""
         if self.is_over:
-            return False
+            return
         try:
             self.take()
             if self.delivery is None:
-                return False
+                return
             self.is_sent = self._answer.send_json_nowait(self.delivery)
         except Exception as error:
             self.error = error
         self.is_over = True
-        return True
-
-
-class Polls:
-    """Owns the queue of a built-in server's polls that are due."""
-
-    def __init__(self) -> None:
-        self._due: deque[Poll] = deque()
-        self._alarm = Alarm()
-
-    def enqueue(self, poll: Poll) -> None:
-        if not self._due:
-            self._alarm.ring()
-        self._due.append(poll)
-
-    async def answer_all(self) -> NoReturn:
-        while True:
-            self._answer_some()
-            if self._due:
-                await trio.lowlevel.checkpoint()
-            else:
-                self._alarm.clear()
-                await self._alarm.sleep_until()
-
-    def _answer_some(self) -> None:
-        polls = [self._due.popleft() for _ in range(min(SLICE, len(self._due)))]
-        for poll in [poll for poll in polls if poll.serve()]:
-            poll.scope.cancel()
+        self._answer.after_others(self.scope.cancel)
 
 
 async def wait_and_answer(
@@ -98,7 +67,6 @@ async def wait_and_answer(
     feed: Feed,
     answer: BatchResponse,
     wait: float,
-    polls: Polls | None = None,
 ) -> None:
     """Answer with the next batch, or with an empty one once ``wait`` seconds have passed."""
     # Polls that began together must not keep ending together.
@@ -107,20 +75,20 @@ async def wait_and_answer(
         poll = Poll(feed, answer, deadline)
         poll.take()
         if poll.delivery is None and trio.current_time() < deadline:
-            await _wait(exchange, feed, poll, polls)
+            await _wait(exchange, feed, answer, poll)
         elif poll.delivery is None:
             feed.force_batch()
             poll.accept(await answer.catch_up())
         if poll.is_sent:
-            return await exchange.finish()
+            return None
         if poll.delivery is not None:
             return await answer.send_json(poll.delivery)
 
 
-async def _wait(exchange: AnyExchange, feed: Feed, poll: Poll, polls: Polls | None) -> None:
+async def _wait(exchange: AnyExchange, feed: Feed, answer: BatchResponse, poll: Poll) -> None:
     """Wait until the poll is due or has been served, or until its deadline."""
     subscription = feed.subscription
-    subscription.on_due = lambda _: poll.scope.cancel() if polls is None else polls.enqueue(poll)
+    subscription.on_due = lambda _: answer.after_others(poll.serve, poll.scope.cancel)
     try:
         with poll.scope:
             await exchange.wait_gone()

@@ -1,6 +1,7 @@
 """The response to a listen request, up to the end of its first batch."""
 
 import random
+from collections.abc import Callable
 from functools import lru_cache
 
 import trio
@@ -60,20 +61,23 @@ class BatchResponse:
             await exchange.respond(200, self._head(), *parts, b"\n")
 
     def send_json_nowait(self, delivery: Delivery) -> bool:
-        """Like ``send_json``, for a short batch on the built-in server. Return whether it was one.
-
-        If so, the exchange's ``finish`` must follow, which sends what the socket did not take.
-        """
+        """Like ``send_json``, for a short batch on the built-in server. Return whether it was."""
         exchange = self._call.exchange
         if not isinstance(exchange, BuiltInExchange) or exchange.started:
             return False
         if (frame := frame_nowait(delivery.batch)) is None or not frame.is_small:
             return False
-        body = b"".join((*frame.as_json(delivery.fields), b"\n"))
-        exchange.start(200, self._head(), length=len(body))
-        exchange.write(body)
-        exchange.flush_nowait()
+        exchange.answer(200, self._head(), b"".join((*frame.as_json(delivery.fields), b"\n")))
         return True
+
+    def after_others(
+        self, step: Callable[[], object], under_asgi: Callable[[], object] | None = None
+    ) -> None:
+        """Have the built-in server run a step, after those that are due already."""
+        if isinstance(exchange := self._call.exchange, BuiltInExchange):
+            exchange.connection.wire.reactor.soon(step)
+        else:
+            (under_asgi or step)()
 
     async def send_event(self, delivery: Delivery) -> None:
         """Send a batch as the first event of a stream."""

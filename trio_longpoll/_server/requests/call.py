@@ -6,8 +6,8 @@ from urllib.parse import unquote_plus, unquote_to_bytes
 
 from ..._core.tasks.slices import take_turn
 from ..._http.heads import Headers
-from ..._http.links import Bytes
 from ..._http.refusal import Refusal
+from ..._http.sockets.wire import Bytes
 from ..._wire.limits import Limits, past_limit
 from ..._wire.messages import JSON, PROGRESS_OPTION
 from ..._wire.values import BadJSONError, TooManyItemsError, decode, decode_sliced, encode

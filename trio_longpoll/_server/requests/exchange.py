@@ -3,7 +3,7 @@
 from typing import Protocol
 
 from ..._http.heads import Headers
-from ..._http.links import Bytes
+from ..._http.sockets.wire import Bytes
 
 
 class AnyExchange(Protocol):

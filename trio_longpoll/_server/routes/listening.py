@@ -28,7 +28,7 @@ from ..feeds.feed import CATCH_UP_SECONDS, Delivery, Feed, Feeds, behind, ignore
 from ..feeds.frames import frame_nowait
 from ..feeds.polls import wait_and_answer
 from ..feeds.response import BatchResponse, asks_for_stream
-from ..feeds.streams import EventStreams
+from ..feeds.streams import EventStreams, Stream
 from ..requests.call import RouteCall
 from ..requests.keys import check_keys
 
@@ -188,8 +188,7 @@ class Listening:
         misled = call.header(STALE_HEADER) == ("false" if "stale" in first.fields else "true")
         news = batch.changed or batch.removed or batch.reset or batch.complete or misled
         if wait and not news and not call.exchange.started:
-            polls = None if self._streams is None else self._streams.polls
-            await wait_and_answer(call.exchange, feed, answer, wait, polls)
+            await wait_and_answer(call.exchange, feed, answer, wait)
         else:
             feed.is_answered = True
             await answer.send_json(first)
@@ -208,7 +207,7 @@ class Listening:
         elif self._streams is None or self.closed or not isinstance(exchange, BuiltInExchange):
             await run_attached(exchange, feed, self._heartbeat)
         else:
-            self._streams.adopt(exchange.detach(), feed)
+            Stream(self._streams, exchange, feed)
             return True
         return False
 

@@ -32,7 +32,7 @@ class EtcdMember:
 
     async def close_expired(self) -> None:
         """Run for ever, closing the connections that have been idle for too long."""
-        await self._pool.close_expired()
+        await self._pool.reactor.run()
 
     async def connect(self) -> Connection:
         with self.translating_failures():

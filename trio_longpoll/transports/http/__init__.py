@@ -1,6 +1,6 @@
 """Replicas that speak HTTP/1.1: the router's transport, and the replica's own side."""
 
-from ..._http.connection import ResponseTooLargeError
+from ..._http.pool import ResponseTooLargeError
 from .._lifecycle import ServedReplica
 from ._messages import Headers, Request, Response
 from ._middleware import ReplicaMiddleware

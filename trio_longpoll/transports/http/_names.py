@@ -9,9 +9,13 @@ TOKEN_HEADER = TOKEN.encode()
 REPORT_HEADER = REPORT.encode()
 PROBE_PATH = "/_replica/probe"
 
-#: How long a router uses an idle connection: less than the 5 s after which uvicorn, hypercorn and
+#: How long a router keeps an idle connection: less than the 5 s after which uvicorn, hypercorn and
 #: Node.js close one.
 IDLE_SECONDS = 4.0
+
+#: A private field of ``metadata``, in records that are made from DNS. It has the name that was
+#: looked up, which the replica's certificate must match.
+SERVER_NAME = "_server_name"
 
 Scope = MutableMapping[str, Any]
 Message = MutableMapping[str, Any]

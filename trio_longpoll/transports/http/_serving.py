@@ -10,12 +10,11 @@ import trio
 
 from ..._core.arguments import check_seconds
 from ..._core.source import Source
-from ..._core.tasks.nursery import open_hidden_nursery
 from ..._http.endpoint import Endpoint
 from ..._http.server import ServerSettings, open_http_server
 from .._admission import Admission, gate_of
 from .._lifecycle import ServedReplica, describe, drain, open_served, serve_until_signal
-from ._handler import ASGIHandler
+from ._asgi import ASGIHandler
 from ._lifespan import open_lifespan
 from ._middleware import ReplicaMiddleware
 from ._names import App
@@ -127,8 +126,8 @@ async def _open_server(
     settings: ServerSettings,
     drain_timeout: float,
 ) -> AsyncIterator[int]:
-    async with open_lifespan(middleware, drain_timeout) as state, open_hidden_nursery() as requests:
-        handler = ASGIHandler(middleware, requests, state, settings.ssl_context is not None)
+    async with open_lifespan(middleware, drain_timeout) as state:
+        handler = ASGIHandler(middleware, state, settings.ssl_context is not None)
         async with open_http_server(handler, bind, port, settings) as server:
             handler.server = (server.endpoint.host, server.endpoint.port)
             gate = gate_of(middleware)

@@ -1,25 +1,25 @@
 """The router's end."""
 
 import ssl
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, closing, suppress
 from typing import TypeVar, final
 
 import trio
 
 from ..._core.arguments import check_seconds
-from ..._http.connection import Connection, ConnectionFailedError, ResponseTooLargeError
 from ..._http.credentials import is_secret_name, refuse_plaintext, secret_parameter
 from ..._http.endpoint import Endpoint
 from ..._http.heads import HOP_BY_HOP, end_to_end, find_header, header_lines
-from ..._http.pool import Pool
+from ..._http.pool import Connection, ConnectionFailedError, Pool, ResponseTooLargeError
+from ..._http.smuggling import is_risky_body
 from ..._routing.errors import ReplicaUnavailableError
 from ..._routing.replica import Replica, check_count
 from ..._routing.transport import Reply, StreamingConnection
 from .._background import Background
 from .._reports import new_token, read_report
 from ._messages import Request, Response, parsed_headers
-from ._names import IDLE_SECONDS, PROBE_PATH, REPORT_HEADER, TOKEN_HEADER
+from ._names import IDLE_SECONDS, PROBE_PATH, REPORT_HEADER, SERVER_NAME, TOKEN_HEADER
 
 T = TypeVar("T")
 
@@ -45,8 +45,8 @@ class HTTPTransport:
             to ``http://`` addresses of other machines. Without this, such a call raises
             :exc:`ValueError`, and nothing is sent.
         connect_timeout: Seconds after which a replica that takes no connection is unavailable.
-        idle_timeout: Seconds after which an idle connection is closed. Keep it below the
-            replicas' own, so that no request crosses a replica's close on the wire.
+        idle_timeout: Seconds after which an idle connection is closed. One is used again
+            only well within the time that its replica has been seen to keep it.
         max_response_bytes: Past it, a call raises :exc:`ResponseTooLargeError`. A stream may be of
             any length.
     """
@@ -77,15 +77,17 @@ class HTTPTransport:
         Raises:
             ValueError: The replica's address is not a URL.
         """
+        name = replica.metadata.get(SERVER_NAME) if isinstance(replica.metadata, Mapping) else None
         pool = Pool(
             Endpoint.parse(replica.address),
             self._ssl_context,
             connect_timeout=self._connect_timeout,
             idle_timeout=self._idle_timeout,
+            server_name=Endpoint.parse(f"http://{name}").host if isinstance(name, str) else None,
         )
         await trio.lowlevel.checkpoint()
         async with Background() as background:
-            background.start_soon(pool.close_expired, name="close idle HTTP connections")
+            background.start_soon(pool.reactor.run, name="HTTP connections")
             connection = HTTPConnection(
                 replica.id, pool, self._max_response_bytes, self._allow_plaintext
             )
@@ -94,18 +96,20 @@ class HTTPTransport:
 
 
 class HTTPConnection:
-    """Owns a router's pool for one replica, and the token by which it knows its reports."""
+    """A router's pool for one replica, and the token by which it knows its reports.
+
+    The gateway uses the synchronous methods, and a router's own calls the async ones around them.
+    """
 
     def __init__(
-        self, replica_id: str, pool: Pool, max_response_bytes: float, allow_plaintext: bool = False
+        self, replica_id: str, pool: Pool, max_response_bytes: float, allow_plaintext: bool
     ) -> None:
         self._replica_id = replica_id
         self.pool = pool
         self._limit = max_response_bytes
         self._allow_plaintext = allow_plaintext
         self._token = new_token()
-        self.token_header = (TOKEN_HEADER, self._token.encode())
-        self._token_line = header_lines([self.token_header])
+        self._token_line = header_lines([(TOKEN_HEADER, self._token.encode())])
         #: Those on which a task is waiting for a response.
         self._awaited: set[Connection] = set()
         self._closed = False
@@ -117,115 +121,147 @@ class HTTPConnection:
         for connection in self._awaited:
             connection.abandon()
 
+    def head(
+        self, method: str, target: bytes, lines: bytes, has_host: bool, length: int | None
+    ) -> bytes:
+        return self.pool.assemble_head(method, target, lines + self._token_line, has_host, length)
+
+    def send(
+        self,
+        connection: Connection,
+        method: str,
+        target: bytes,
+        lines: tuple[bytes, bool],
+        body: bytes,
+        *,
+        may_switch: bool = False,
+    ) -> None:
+        """Send a whole request. ``lines`` has its header lines, and whether Host is among them."""
+        is_risky = bool(body) and is_risky_body(method, body)
+        own = lines[0] + b"connection: close\r\n" if is_risky else lines[0]
+        head = self.head(method, target, own, lines[1], len(body))
+        connection.send(head, body, may_switch=may_switch, early_limit=self._limit)
+        connection.is_last_request = is_risky
+
+    def reply_for(self, answer: Connection, value: T, is_whole: bool) -> Reply[T]:
+        """What a response's status and report mean for the router.
+
+        Raises ReplicaBusyError if the report is a refusal.
+        """
+        queue_length, contended, status = None, False, answer.status
+        for name, text in answer.headers:
+            if name == REPORT_HEADER and (
+                report := read_report(text.decode("latin-1"), self._token)
+            ):
+                state, others, contended = report
+                queue_length = others + (not is_whole)  # The replica still counts this request.
+                if status == 503:
+                    if state == "draining":
+                        self.pool.drop_idle()  # The replica waits for that before it exits.
+                    report.raise_if_refused()
+        if status < 400:
+            return Reply(value, queue_length, False, contended)
+        is_full = status in (429, 503)
+        return Reply(value, queue_length, status >= 500, contended, is_full, status < 500)
+
+    def explain(self, error: Exception) -> Exception:
+        """The error for the router. If this machine is out of sockets, it blames no replica."""
+        if not isinstance(error, ConnectionFailedError):
+            return error
+        if error.local_cause is not None:
+            return OSError(error.local_cause, f"cannot call replica {self._replica_id!r}: {error}")
+        return ReplicaUnavailableError(f"replica {self._replica_id!r}: {error}", error.sent)
+
     async def call(self, request: Request, /) -> Reply[Response]:
         try:
-            with await self._send(request) as answer:
-                headers, queue_length, contended = self.take_report(answer)
+            with await self._ask(request) as answer:
                 self._awaited.add(answer)
                 try:
                     body = await answer.read(self._limit)
                 finally:
                     self._awaited.remove(answer)
         except ConnectionFailedError as error:
-            raise unavailable(self._replica_id, error) from error
-        response = Response(answer.status, parsed_headers(headers), body)
-        return reply_of(response, response.status, queue_length, contended)
+            raise self.explain(error) from error
+        return self.reply_for(answer, _response(answer, body), True)
 
     async def probe(self) -> int | None:
         try:
             try:
-                answer = await self._send(_PROBE)
+                answer = await self._ask(_PROBE)
             except ConnectionFailedError as error:
                 if not error.sent:
                     raise
                 # The fault may be one old connection's, and a probe is safe to repeat.
                 self.pool.drop_idle()
-                answer = await self._send(_PROBE)
+                answer = await self._ask(_PROBE)
         except ConnectionFailedError as error:
-            raise unavailable(self._replica_id, error) from error
+            if error.local_cause is not None:
+                return None
+            raise self.explain(error) from error
         with answer:
-            _, queue_length, _ = self.take_report(answer)
+            reply = self.reply_for(answer, None, True)
             # The head has said it all. The body is read only to keep the connection.
             with trio.move_on_after(0.1), suppress(ConnectionFailedError, ResponseTooLargeError):
                 await answer.read(65536)
-        return queue_length
+        return reply.queue_length
 
     @asynccontextmanager
     async def stream(
         self, request: Request, /
     ) -> AsyncIterator[Reply[trio.abc.ReceiveChannel[bytes]]]:
         try:
-            answer = await self._send(request)
+            answer = await self._ask(request)
         except ConnectionFailedError as error:
-            raise unavailable(self._replica_id, error) from error
-        with closing(ResponseBody(self._replica_id, answer)) as body:
-            headers, others, contended = self.take_report(answer)
-            body.head = Response(answer.status, parsed_headers(headers))
-            length = None if others is None else others + 1
-            yield reply_of(body, answer.status, length, contended)
+            raise self.explain(error) from error
+        with closing(ResponseBody(self, answer)) as body:
+            yield self.reply_for(answer, body, False)
 
-    async def _send(self, request: Request) -> Connection:
+    async def _ask(self, request: Request) -> Connection:
         if not isinstance(request, Request):
             raise TypeError(
                 "HTTPTransport takes a trio_longpoll.transports.http.Request, such as "
                 f"Request('GET', '/'), not {type(request).__module__}.{type(request).__name__}"
             )
-        head = self._encode_head(request)
+        lines = self._encode_headers(request)
         connection = await self.pool.connect()
         if self._closed:
-            connection.link.close()
+            connection.abandon()
             raise trio.ClosedResourceError(f"the connection to {self._replica_id!r} is closed")
+        self.send(connection, request.method, request.target.encode(), lines, request.body)
         self._awaited.add(connection)
         try:
-            return await connection.exchange(head, request.body, self._limit)
+            return await connection.receive_head()
         finally:
             self._awaited.remove(connection)
 
-    def _encode_head(self, request: Request) -> bytes:
+    def _encode_headers(self, request: Request) -> tuple[bytes, bool]:
         """A request has checked itself when it was made, so nothing is checked again here."""
-        lines, has_host = self._token_line, False
-        if name := secret_parameter(request.target):
+        if "?" in request.target and (name := secret_parameter(request.target)):
             self._refuse_plaintext(f"the parameter {name!r}")
-        if request.headers.raw:
-            given = end_to_end(request.headers.raw, _OWN_HEADERS)
-            if name := next(filter(is_secret_name, (each.decode() for each, _ in given)), None):
-                self._refuse_plaintext(f"the header {name!r}")
-            lines += b"".join([b"%b: %b\r\n" % header for header in given])
-            has_host = find_header(given, b"host") is not None
-        return self.pool.assemble_head(
-            request.method, request.target, lines, has_host, len(request.body)
-        )
+        if not request.headers.raw:
+            return b"", False
+        given = end_to_end(request.headers.raw, _OWN_HEADERS)
+        if name := next(filter(is_secret_name, (each.decode() for each, _ in given)), None):
+            self._refuse_plaintext(f"the header {name!r}")
+        lines = b"".join([b"%b: %b\r\n" % header for header in given])
+        return lines, find_header(given, b"host") is not None
 
     def _refuse_plaintext(self, secret: str) -> None:
         to = self.pool.endpoint
         refuse_plaintext(secret, to.host, tls=to.tls, allow_plaintext=self._allow_plaintext)
 
-    def take_report(self, answer: Connection) -> tuple[list[tuple[bytes, bytes]], int | None, bool]:
-        """The headers without the report, and the queue length and contention that it gives.
 
-        Raises ReplicaBusyError if the report is a refusal.
-        """
-        headers = []
-        queue_length, contended = None, False
-        for header in answer.headers:
-            if header[0] != REPORT_HEADER:
-                headers.append(header)
-            elif report := read_report(header[1].decode("latin-1"), self._token):
-                state, queue_length, contended = report
-                if answer.status == 503:
-                    if state == "draining":
-                        self.pool.drop_idle()  # The replica waits for that before it exits.
-                    report.raise_if_refused()
-        return headers, queue_length, contended
+def _response(answer: Connection, body: bytes = b"") -> Response:
+    headers = parsed_headers([each for each in answer.headers if each[0] != REPORT_HEADER])
+    return Response(answer.status, headers, body)
 
 
 class ResponseBody(trio.abc.ReceiveChannel[bytes]):
     """Owns a streamed response's connection, and reads the body only as it is asked for."""
 
-    head: Response
-
-    def __init__(self, replica_id: str, answer: Connection) -> None:
-        self._replica_id = replica_id
+    def __init__(self, replica: HTTPConnection, answer: Connection) -> None:
+        self.head = _response(answer)
+        self._replica = replica
         # None once closed: the connection may by then carry another request.
         self._answer: Connection | None = answer
 
@@ -236,7 +272,7 @@ class ResponseBody(trio.abc.ReceiveChannel[bytes]):
         try:
             chunk = await self._answer.receive_some()
         except ConnectionFailedError as error:
-            raise unavailable(self._replica_id, error) from error
+            raise self._replica.explain(error) from error
         if not chunk:
             raise trio.EndOfChannel
         return chunk
@@ -249,14 +285,3 @@ class ResponseBody(trio.abc.ReceiveChannel[bytes]):
     async def aclose(self) -> None:
         self.close()
         await trio.lowlevel.checkpoint()
-
-
-def unavailable(replica_id: str, error: ConnectionFailedError) -> ReplicaUnavailableError:
-    return ReplicaUnavailableError(f"replica {replica_id!r}: {error}", maybe_ran=error.sent)
-
-
-def reply_of(value: T, status: int, queue_length: int | None, contended: bool) -> Reply[T]:
-    """Say what a status means for the router."""
-    if status < 400:
-        return Reply(value, queue_length, False, contended)
-    return Reply(value, queue_length, status >= 500, contended, status in (429, 503), status < 500)

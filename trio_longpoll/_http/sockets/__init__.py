@@ -1,0 +1,1 @@
+"""Sockets, TLS and timers: all that moves bytes to and from the machines."""

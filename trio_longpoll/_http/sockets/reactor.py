@@ -1,0 +1,209 @@
+"""Waiting for all the sockets and timers on one task, and running the machines that are ready.
+
+A task for each socket costs kilobytes, and waking it costs more than passing on a small request. So
+sockets are kept in a selector, and one task waits for that through trio.
+
+No task is started for this. Servers and pools each lend one of their own by ``run``, and a task
+that waits for a connection can stand in too. One of all these is the *leader*, and when its own
+wait ends it names the next. So nothing outlives its block, and trio's virtual clock and
+``wait_all_tasks_blocked`` work as they always do.
+"""
+
+import logging
+import os
+import select
+import selectors
+import socket
+import sys
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NoReturn, Protocol, TypeAlias
+
+import trio
+
+from ..._core.tasks.timers import Timers
+
+logger = logging.getLogger("trio_longpoll.http")
+
+#: How many sockets, or other steps, are served before other tasks get a turn.
+BURST = 256
+
+#: The tasks that wait for one thing.
+Waiters: TypeAlias = list[trio.lowlevel.Task]
+
+
+class Watcher(Protocol):
+    def on_ready(self, events: int, /) -> None:
+        """Called again and again for as long as its socket is ready."""
+
+    def fail(self, reason: str, /) -> None:
+        """Called if ``on_ready`` has raised."""
+
+
+class Selector(selectors.DefaultSelector):
+    """The system's selector, which can be waited for."""
+
+    @staticmethod
+    def has_hung_up(connected: socket.socket) -> bool:
+        if sys.platform == "linux":  # Only Linux can see the end behind unread input.
+            poll = select.poll()
+            poll.register(connected, select.POLLRDHUP)
+            return bool(poll.poll(0))
+        try:
+            return not connected.recv(1, socket.MSG_PEEK)
+        except OSError as error:
+            return not isinstance(error, BlockingIOError)
+
+    async def wait(self) -> None:
+        if hasattr(self, "fileno"):
+            await trio.lowlevel.wait_readable(self.fileno())
+            return
+
+        # On Windows no selector can be waited for, so each socket gets a task until one is ready.
+        async def wait_for(ready: Callable[[int], Any], number: int) -> None:
+            with suppress(trio.ClosedResourceError, OSError):
+                await ready(number)
+            nursery.cancel_scope.cancel()
+
+        async with trio.open_nursery() as nursery:
+            for key in self.get_map().values():
+                if key.events & selectors.EVENT_READ:
+                    nursery.start_soon(wait_for, trio.lowlevel.wait_readable, key.fd)
+                if key.events & selectors.EVENT_WRITE:
+                    nursery.start_soon(wait_for, trio.lowlevel.wait_writable, key.fd)
+
+
+class Reactor:
+    """The sockets and timers of one network, in one run of trio."""
+
+    def __init__(self, selector_type: type[Selector] = Selector) -> None:
+        self.clock = trio.lowlevel.current_clock().current_time
+        #: When the present turn began, for the steps in it that need no exact time.
+        self.now = self.clock()
+        self.timers = Timers(self._wake_at)
+        self.selector_type = selector_type
+        #: It is open only while it has sockets or a leader.
+        self._selector: Selector | None = None
+        self._keys: dict[int, selectors.SelectorKey] = {}
+        self._pid = os.getpid()
+        self._steps: deque[tuple[Callable[..., object], tuple[object, ...]]] = deque()
+        self._leader: trio.lowlevel.Task | None = None
+        self._followers: dict[trio.lowlevel.Task, None] = {}
+        self._scope = trio.CancelScope()
+        self._is_asleep = False
+
+    def watch(self, number: int, events: int, watcher: Watcher) -> None:
+        """Say which events of a socket matter. That must be none before it is closed."""
+        if self._selector is None:
+            self._selector = self.selector_type()
+        if not (self._keys and hasattr(self._selector, "fileno")):  # The leader would not notice.
+            self._interrupt()
+        if events:
+            change = self._selector.modify if number in self._keys else self._selector.register
+            self._keys[number] = change(number, events, watcher)
+        # A forked child shares the selector, and must not take its parent's sockets out of it.
+        elif self._keys.pop(number, None) is not None and os.getpid() == self._pid:
+            self._selector.unregister(number)
+        self._close_if_unused()
+
+    def soon(self, step: Callable[..., object], *arguments: object) -> None:
+        """Have a step run once whatever is running now has returned."""
+        self._steps.append((step, arguments))
+        if self._is_asleep:
+            self._interrupt()
+
+    def wake(self, waiters: Waiters) -> None:
+        for task in waiters:
+            if task in self._followers:
+                del self._followers[task]
+                trio.lowlevel.reschedule(task)
+            elif task is self._leader:
+                self._interrupt()
+        waiters.clear()
+
+    async def run(self) -> NoReturn:
+        """Lend this task, until it is cancelled."""
+        while True:
+            await self.wait([])
+
+    @trio.lowlevel.enable_ki_protection
+    async def wait(self, waiters: Waiters) -> None:
+        """Join some waiters until they are woken. This is a checkpoint."""
+
+        def stop_following(_: object) -> trio.lowlevel.Abort:
+            del self._followers[task]
+            return trio.lowlevel.Abort.SUCCEEDED
+
+        waiters.append(task := trio.lowlevel.current_task())
+        try:
+            if self._leader is None:
+                self._leader = task
+            else:
+                self._followers[task] = None
+                await trio.lowlevel.wait_task_rescheduled(stop_following)
+            while task in waiters:
+                await self._lead(task, waiters)
+        finally:
+            if task in waiters:
+                waiters.remove(task)
+            if self._leader is task:
+                self._is_asleep = False
+                self._leader = next(iter(self._followers), None)  # The oldest stays longest.
+                if self._leader is not None:
+                    del self._followers[self._leader]
+                    trio.lowlevel.reschedule(self._leader)
+                self._close_if_unused()
+
+    async def _lead(self, task: trio.lowlevel.Task, waiters: Waiters) -> None:
+        """Serve sockets until a timer is due, or until there is other news."""
+        # One scope covers many turns, since making one takes as long as passing on a token.
+        with trio.CancelScope(deadline=self.timers.next_due()) as self._scope:
+            while task in waiters:
+                self._is_asleep = not self._steps
+                if self._steps:
+                    await trio.lowlevel.checkpoint()
+                elif self._keys and self._selector is not None:
+                    await self._selector.wait()
+                else:
+                    await trio.sleep_forever()
+                await self._take_turn()
+        if self._scope.cancelled_caught:
+            await self._take_turn()  # First, since an answer may have come while we stood still.
+            try:
+                self.timers.run(self.clock())
+            except Exception:
+                logger.exception("a connection's timer has failed")
+
+    async def _take_turn(self) -> None:
+        self._is_asleep, self.now, keys = False, self.clock(), self._keys
+        ready = self._selector.select(0) if keys and self._selector is not None else ()
+        for count, (key, events) in enumerate(ready, 1):
+            if keys.get(key.fd) is key:  # Else an earlier step has changed or closed it.
+                try:
+                    key.data.on_ready(events)
+                except Exception as error:
+                    logger.exception("a connection is closed after an unexpected error")
+                    self.soon(key.data.fail, repr(error))
+            if not count % BURST:
+                await trio.lowlevel.cancel_shielded_checkpoint()
+        for _ in range(min(len(self._steps), BURST)):
+            step, arguments = self._steps.popleft()
+            try:
+                step(*arguments)
+            except Exception:
+                logger.exception("a step of a connection has failed")
+
+    def _interrupt(self) -> None:
+        if self._is_asleep:
+            self._is_asleep = False
+            self._scope.cancel()
+
+    def _wake_at(self, when: float) -> None:
+        if when < self._scope.deadline:
+            self._scope.deadline = when
+
+    def _close_if_unused(self) -> None:
+        if self._selector is not None and not self._keys and self._leader is None:
+            self._selector.close()
+            self._selector = None

@@ -60,9 +60,9 @@ class SourceStatistics:
     delivery_seconds: float
     reconnects: int
     resyncs: int
-    stale_seconds: float = 0.0
-    stale_reason: str | None = None
-    bad_values: int = 0
+    stale_seconds: float
+    stale_reason: str | None
+    bad_values: int
 
 
 class Source:

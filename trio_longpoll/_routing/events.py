@@ -35,7 +35,7 @@ class ReplicaRemoved(RouterEvent):
         reason: Why, for people to read.
     """
 
-    reason: str = attrs.field(default="", kw_only=True, eq=False)
+    reason: str
 
 
 @final
@@ -61,7 +61,7 @@ class ReplicaEjected(RouterEvent):
     """
 
     seconds: float
-    reason: str = attrs.field(default="", kw_only=True, eq=False)
+    reason: str
 
 
 @final

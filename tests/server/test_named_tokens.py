@@ -244,9 +244,7 @@ async def test_a_relay_that_is_behind_asks_its_source_who_holds_a_lease(network,
         host.lease(600) as theirs,
     ):
         await upstream.get("a")
-        await trio.testing.wait_all_tasks_blocked()
-        [feed] = network.connections(server.port)
-        feed.stall()
+        network.connections(server.port)[0].stall()
         own = (await ask(server.url, "POST", "/v1/leases", {"ttl": 600}, **AS_SHOP)).json["id"]
         assert (await ask(relay.url, "PUT", f"/v1/leases/{own}", **AS_SHOP)).status == 200
         await check_not_shops(relay.url, theirs.id)

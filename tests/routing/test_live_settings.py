@@ -149,6 +149,25 @@ async def test_a_reset_that_leaves_the_settings_as_they_were_keeps_them_in_force
                 assert (await spread(router, 50)).keys() == {"b", "c"}
 
 
+async def test_settings_that_a_reset_loses_stay_until_they_are_published_again(network, caplog):
+    async with open_host() as first, open_host() as empty:
+        (fleet := Fleet(first)).add("a", "b")
+        await set_live(fleet, {"drained": ["a"]})
+        (restored := Fleet(empty)).add("a", "b")
+        async with (
+            open_client("http://127.0.0.1:7411") as client,
+            open_router(client, "s", fleet) as router,
+        ):
+            async with open_server(first, port=7411):
+                assert await spread(router, 20) == {"b": 20}
+            async with open_server(empty, port=7411):
+                await trio.sleep(600)
+                assert await spread(router, 20) == {"b": 20} and "reset has lost" in caplog.text
+                await set_live(restored, {})
+                await trio.sleep(1)
+                assert (await spread(router, 50)).keys() == {"a", "b"}
+
+
 async def test_a_router_that_may_not_read_the_settings_calls_no_one_and_names_the_grant(network):
     access = Access({"narrow": {"token": "t", "read": ["replicas/s/"]}})
     async with open_host() as host, open_server(host, port=0, access=access) as server:

@@ -57,6 +57,11 @@ class Membership:
         # A batch, a reset too, names only the keys that differ from what this listener was given.
         if self._key in batch.changed:
             self._configure(read_settings(batch.changed[self._key].value, self._live))
+        elif self._key in batch.removed and batch.reset and self._table.settings.reset_grace:
+            # No one has lifted the drains, and replicas list themselves again before a restore.
+            lost = f"a reset has lost {self._key!r}; it stays in force until it is published again"
+            self._table.settings_error = lost
+            logger.warning("%s", lost)
         elif self._key in batch.removed:
             self._configure(ServiceSettings())
         self._apply_records(batch, trio.current_time())

@@ -7,7 +7,7 @@ import pytest
 import trio
 from trio.testing import wait_all_tasks_blocked
 
-from trio_longpoll import NoReplicaError, Replica, Reply, open_host, open_router
+from trio_longpoll import Locality, NoReplicaError, Replica, Reply, open_host, open_router
 from trio_longpoll._core.tasks.slices import run_at_once
 from trio_longpoll._routing.operating.status import status_steps
 from trio_longpoll._routing.replica import from_record, to_record
@@ -251,3 +251,41 @@ async def test_the_lack_of_a_replica_names_a_malformed_record(autojump_clock):
         fleet.remove("a")
         with pytest.raises(NoReplicaError, match="none is listed"):
             await router.call(None)
+
+
+async def test_a_replica_that_the_policy_always_prefers_is_ejected_too(autojump_clock):
+    async with open_fleet("b", policy=Locality(node="here")) as (router, fleet):
+        fleet.add("a", node="here")
+        fleet["a"].failing = True
+        await trio.sleep(1)
+        assert await spread(router, 50) == {"a": 5, "b": 45}
+
+
+async def test_a_call_leaves_an_unhealthy_replica_that_fell_silent_only_lately(autojump_clock):
+    async with open_fleet("a") as (router, fleet):
+        fleet["a"].seconds = 10
+        await router.call(None)
+        other = router.submit(None)
+        await trio.sleep(1)
+        fleet["a"].seconds = 10**6
+        stuck = router.submit(None, idempotent=True)
+        await other.result()
+        fleet.add("b")
+        fleet.add("a", weight=0, unhealthy={"reason": "no answer", "weight": 1})
+        with trio.fail_after(60):
+            assert await stuck.result() == "b"
+
+
+@pytest.mark.parametrize("split", [None, {"v1": 1, "v2": 1}])
+async def test_a_filter_that_raises_ends_its_own_call_unsent(autojump_clock, split):
+    def where(replica):
+        return 1 / (replica.id == "a")
+
+    async with open_fleet() as (router, fleet):
+        fleet.add("a", version="v1")
+        fleet.add("b", version="v2")
+        await fleet.host.publish({"_services/s": {"split": split} if split else {}})
+        await trio.sleep(1)
+        with pytest.raises(ZeroDivisionError):
+            await router.call(None, where=where)
+        assert is_idle(router) and not fleet["a"].requests

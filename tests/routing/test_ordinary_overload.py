@@ -7,7 +7,7 @@ from trio.testing import wait_all_tasks_blocked
 from tests.benchmarks.programs.ordinary import ordinary
 from tests.benchmarks.programs.simulating import simulate
 
-from .fleet import at_once, open_fleet
+from .fleet import at_once, only, open_fleet, open_local
 
 DROPS = {"finishes_abandoned": False}
 
@@ -32,8 +32,17 @@ def test_callers_that_simply_give_up_get_most_of_the_capacity(load, stated):
         ({}, {"costs": "exponential"}),
         ({}, {"server": {"when_full": "share", **DROPS}}),
         ({}, {"routers": 4}),
+        ({"tenants": 100}, {}),
+        ({"tenants": 100_000}, {}),
     ],
-    ids=["mixed patience", "mixed costs", "a shared CPU", "several routers"],
+    ids=[
+        "mixed patience",
+        "mixed costs",
+        "a shared CPU",
+        "several routers",
+        "many tenants",
+        "a tenant for each user",
+    ],
 )
 def test_so_they_do_in_less_tidy_cases(caller, case):
     [late] = run([(7, 13)], {"loads": [(13, 2)], **caller}, **case)
@@ -87,6 +96,17 @@ def test_a_quiet_tenant_is_answered_promptly_beside_a_flood(stated, patience):
     assert flooding["capacity"] + late["capacity"] > 0.9
 
 
+@pytest.mark.parametrize(("replicas", "load"), [(2, 1.3), (2, 3), (20, 2)])
+def test_a_quiet_tenant_is_not_the_one_to_find_out_that_a_server_still_sheds(replicas, load):
+    until = 4 + 16 // replicas
+    flood = {"loads": [(until, load)], "options": {"tenant": "flood"}}
+    quiet = {"loads": [(until, 0.1)], "options": {"tenant": "quiet"}}
+    case = {"replicas": replicas, "server": {"when_full": "429"}}
+    [flooding], [late] = run([(3, until)], flood, quiet, **case)
+    assert late["calls"] == 1 and late["p99"] < 305
+    assert flooding["capacity"] + late["capacity"] > 0.9
+
+
 async def test_calls_keep_their_order_unless_callers_have_lately_been_leaving(autojump_clock):
     async def order_after_leavers(count, pause):
         running = router.submit(gate := trio.Event())
@@ -120,3 +140,30 @@ async def test_a_replica_that_hung_has_all_its_slots_again_later(autojump_clock)
         fleet["a"].seconds, began = 1, trio.current_time()
         await at_once(router, 100)
         assert trio.current_time() == pytest.approx(began + 1)
+
+
+async def test_a_limit_lapses_although_a_stream_that_never_ends_holds_its_slot(autojump_clock):
+    async with open_fleet("a") as (router, fleet):
+        fleet["a"].seconds = 1000
+        for _ in range(100):
+            router.submit(None, deadline=trio.current_time() + 1)
+            await trio.sleep(0.1)
+        await trio.sleep(2)
+        fleet["a"].seconds = 0
+        async with router.stream(None) as chunks:
+            await anext(chunks)
+            with trio.fail_after(30):
+                await router.call(None)
+
+
+async def test_a_replica_whose_queue_outlasts_attempt_timeout_is_not_ejected(autojump_clock):
+    async def serve(request):
+        async with worker:
+            await trio.sleep(1)
+
+    worker = trio.Lock()
+    async with open_local({"a": serve, "b": trio.sleep}, attempt_timeout=3.5) as router:
+        for id in "ab" * 12:
+            router.submit(1, where=only(id))
+        await trio.sleep(10)
+        assert router.statistics().failures == 9 and not router.statistics().ejections

@@ -6,6 +6,7 @@ import pytest
 import trio
 
 from trio_longpoll import BackPressureError, Reply
+from trio_longpoll._routing.calls.call import CallSpec
 
 from .fleet import is_idle, open_fleet, open_local
 
@@ -48,6 +49,21 @@ async def test_a_full_queue_turns_away_the_tenant_that_has_most_in_it(autojump_c
         for each in flood[-3:]:
             with pytest.raises(BackPressureError, match="a better claim"):
                 await each.result()
+
+
+async def test_a_tenant_has_one_share_however_late_its_refused_calls_leave(autojump_clock):
+    async with open_fleet("a", capacity=1, max_queued_requests=1) as (router, _):
+        door = router._driver.door
+        running, waiting = (door.enter(CallSpec(None)) for _ in range(2))
+        refused = [door.enter(CallSpec(None, tenant="shop")) for _ in range(2)]
+        for call in refused[0], waiting, running:
+            door.leave(call)
+        first = door.enter(CallSpec(None, tenant="shop"))
+        door.leave(refused[1])
+        second = door.enter(CallSpec(None, tenant="shop"))
+        assert first.lane is second.lane
+        for call in second, first:
+            door.leave(call)
 
 
 async def test_a_priority_comes_before_a_tenants_share(autojump_clock):

@@ -90,6 +90,8 @@ class Traffic:
     #: The share who press Stop, at a random moment of the time that their request should take.
     stop: float = 0
     options: dict = attrs.Factory(dict)
+    #: If set, each call is made by one of so many tenants.
+    tenants: int = 0
 
 
 class Transport(dict):
@@ -117,7 +119,7 @@ async def ordinary(
     """
     traffic, results = [Traffic(**each) for each in traffic], []
 
-    async def attempt(way, kind, request, patience, stop_after):
+    async def attempt(way, request, patience, stop_after):
         """A timer of the caller's own, which no router can see, ends the wait."""
 
         async def leave(after, unless_begun):
@@ -130,7 +132,7 @@ async def ordinary(
             nursery.start_soon(leave, patience, True)
             nursery.start_soon(leave, stop_after, False)
             with suppress(BackPressureError):
-                async with way(request, **kind.options) as chunks:
+                async with way(request) as chunks:
                     async for _ in chunks:
                         first_byte = trio.current_time()
             outcome = "answered" if first_byte else "refused"
@@ -149,7 +151,7 @@ async def ordinary(
     async def call(kind, way, cost, patience, stop_after):
         began, request = trio.current_time(), (cost * seconds, cost * stream_seconds)
         for _ in range(kind.tries):
-            outcome, first_byte = await attempt(way, kind, request, patience, stop_after)
+            outcome, first_byte = await attempt(way, request, patience, stop_after)
             if outcome == "answered":
                 break
         results.append((kind, began, outcome, cost, first_byte))
@@ -162,6 +164,8 @@ async def ordinary(
                 if draw.random() < kind.stop:
                     stop_after = draw.random() * cost * (seconds + stream_seconds)
                 way, patience = draw.choice(ways), draw.choice(kind.patience)
+                tenant = {"tenant": str(draw.randrange(kind.tenants))} if kind.tenants else {}
+                way = partial(way, **kind.options, **tenant)
                 callers.start_soon(call, kind, way, cost, patience, stop_after)
             await trio.sleep_until(until)
 

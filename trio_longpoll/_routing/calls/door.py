@@ -49,13 +49,14 @@ class Door:
         table.timers.run(now)
         review_at = self.queue.serve_news(now)
         if table.deserted:
-            self._watch.leave_deserted(now)
+            review_at = min(review_at, self._watch.leave_deserted(now))
         return now if table.changed else min(review_at, table.timers.next_due())
 
     def close(self) -> None:
         """Refuse further calls, and end those that wait for a slot."""
         self.guard.closed = True
         self.queue.close(self.guard.closed_error)
+        self._watch.close()
 
     # Getting a slot
 

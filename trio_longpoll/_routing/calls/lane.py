@@ -14,6 +14,7 @@ from collections.abc import Iterator
 
 import attrs
 
+from ..replicas.leavers import Leavers
 from ..replicas.pool import Pool
 from .call import Call
 
@@ -25,10 +26,6 @@ MARGIN = 1.25
 #: If durations vary widely, that rule would pass over every call as it arrives. So a call may
 #: always spend this share of its time waiting.
 LEAST_WAIT = 0.1
-#: The newest goes first once this many callers have left, and until none has for ``MEMORY`` times
-#: as long as they had waited.
-LEAVERS = 3
-MEMORY = 10
 
 
 def _oldest_first(call: Call) -> tuple[float, ...]:
@@ -51,18 +48,19 @@ class Lane:
     #: Its calls that hold a slot, and the slot time that they have used while others waited.
     running: int = 0
     used_seconds: float = 0.0
-    _leavers: int = 0
-    _forget_leavers_at: float = -math.inf
+    leavers: Leavers = attrs.Factory(Leavers)
 
     def __len__(self) -> int:
         return len(self.timely) + len(self.late)
 
-    def is_newest_first(self, now: float) -> bool:
-        return self._leavers >= LEAVERS and now < self._forget_leavers_at
+    def claim(self, now: float) -> tuple[float, ...]:
+        """The lane with the lowest gets the next slot. No two are equal.
 
-    def note_leaver(self, waited: float, now: float) -> None:
-        self._leavers = self._leavers + 1 if now < self._forget_leavers_at else 1
-        self._forget_leavers_at = max(self._forget_leavers_at, now + MEMORY * waited)
+        If each user is a tenant, a lane holds one call, so the order between lanes is the queue's.
+        """
+        next_up = (self.timely or self.late)[-self.leavers.are_many(now)]
+        turn = -next_up.number if self.pool.leavers.are_many(now) else next_up.number
+        return -self.priority, self.running, self.used_seconds, turn
 
     def add(self, call: Call) -> None:
         insort(self.timely, call, key=_oldest_first)
@@ -78,11 +76,14 @@ class Lane:
 
     def in_turn(self, now: float) -> Iterator[Call]:
         """Give the calls that can still finish in time, and pass over the others."""
-        for call in self.timely[:: -1 if self.is_newest_first(now) else 1]:
-            if not self._is_late(call, now):
+        calls, newest_first = self.timely, self.leavers.are_many(now)
+        place = len(calls) - 1 if newest_first else 0
+        while 0 <= place < (before := len(calls)):
+            if not self._is_late(call := calls[place], now):
                 yield call
             elif self.discard(call):
                 insort(self.late, call, key=_best_chance_first)
+            place += -1 if newest_first else len(calls) == before  # The call may have gone.
 
     def reconsider(self, now: float) -> None:
         """Give the calls that were passed over their turn back, in case calls have got quicker."""
@@ -93,7 +94,7 @@ class Lane:
         self.late = []
 
     def last_in_turn(self, now: float) -> Call:
-        return self.late[-1] if self.late else self.timely[0 if self.is_newest_first(now) else -1]
+        return self.late[-1] if self.late else self.timely[0 if self.leavers.are_many(now) else -1]
 
     def hopeless_at(self, call: Call) -> float:
         """When a call becomes more likely to miss its deadline than to meet it.

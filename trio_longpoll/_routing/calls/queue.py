@@ -104,7 +104,8 @@ class Queue:
             self._vacate(call, attempt, now)
         had_to_wait = attempt is None or attempt.started_at > call.began_at
         if gave_up and had_to_wait and now < call.deadline:
-            lane.note_leaver(now - call.began_at, now)
+            lane.leavers.add(now - call.began_at, now)
+            lane.pool.leavers.add(now - call.began_at, now)
         if lane is not self._main_lane:
             self._retire(lane)
         if self.length and attempt is not None:
@@ -126,9 +127,6 @@ class Queue:
         elif now - member.heard_at > history.baseline.long < now - member.asked_at:
             silence = now - max(member.heard_at, member.asked_at)
             member.speed.takes_at_least(history.baseline, silence)
-        if now > member.limit.lapses_at:
-            member.limit.lift()
-            table.apply_limit(member)
         table.take(member)
         pool.in_flight += 1
         pool.started += 1
@@ -179,8 +177,10 @@ class Queue:
         return lane
 
     def _retire(self, lane: Lane) -> None:
-        if not (lane.running or lane.timely or lane.late or lane is self._main_lane):
-            self._lanes.pop(_key_of(lane), None)
+        is_unused = not (lane.running or lane.timely or lane.late or lane is self._main_lane)
+        # A call that was turned away may leave so late that another lane has taken the key.
+        if is_unused and self._lanes.get(_key_of(lane)) is lane:
+            del self._lanes[_key_of(lane)]
 
     def _rehome(self, call: Call) -> None:
         """Find the lane of a call that is in none, now that its pool may be another."""
@@ -246,13 +246,13 @@ class Queue:
             return worst
         if (worst.priority, -len(worst)) < (own.priority, -len(own) - 1):
             return worst
-        return own if own.is_newest_first(now) and len(own) else None
+        return own if own.leavers.are_many(now) and len(own) else None
 
     def _expected_wait(self, call: Call, now: float) -> float:
         own, pool = call.lane, call.lane.pool
         if call.deadline == math.inf or call.spec.where or not pool.in_flight:
             return 0.0
-        turns = 1 if own.is_newest_first(now) else len(own.timely) + 1
+        turns = 1 if own.leavers.are_many(now) else len(own.timely) + 1
         ahead = turns - 1
         for lane in self._waiting:
             if lane.pool is pool and lane is not own and lane.priority >= own.priority:
@@ -278,8 +278,10 @@ class Queue:
     def _place(self, call: Call, now: float) -> bool:
         """Give a call an attempt, or an error. False if it has to wait."""
         lane = call.lane
-        if (member := self.placement.choose(call, lane.pool)) is None:
+        if call.error is not None or (member := self.placement.choose(call, lane.pool)) is None:
             return call.error is not None
+        if member.slots.taken + 1 > member.slots.proven and self._has_a_busier_rival(lane):
+            return False
         call.attempt = attempt = self.take(call, member, lane.pool, now)
         lane.running += 1
         self.table.totals.queue_wait.add(attempt.waited)
@@ -288,11 +290,18 @@ class Queue:
         attempt.is_of_a_flood = 4 * lane.running > 3 * lane.pool.in_flight
         return True
 
+    def _has_a_busier_rival(self, own: Lane) -> bool:
+        """A slot that the replica may well refuse is left to a tenant that has more."""
+        lanes = self._lanes.values()
+        return any(each.pool is own.pool and each.running > own.running + 1 for each in lanes)
+
     def _serve(self, lanes: Iterable[Lane], now: float, member: Member | None = None) -> None:
         """Offer slots to the calls of these lanes, in turn: until a member is full, or to all."""
         lanes = list(lanes)
         for calls_of in (partial(Lane.in_turn, now=now), lambda lane: iter(lane.late.copy())):
-            turns = [(_claim(lane), calls_of(lane), lane) for lane in lanes if len(lane)]
+            if member is not None and not member.available:
+                return
+            turns = [(lane.claim(now), calls_of(lane), lane) for lane in lanes if len(lane)]
             heapq.heapify(turns)
             while turns and (member is None or member.available):
                 _, calls, lane = heapq.heappop(turns)
@@ -305,7 +314,7 @@ class Queue:
                     if self._place(call, now):
                         self._end_wait(call)
                         if len(lane):
-                            heapq.heappush(turns, (_claim(lane), calls, lane))
+                            heapq.heappush(turns, (lane.claim(now), calls, lane))
                         break
 
     def _review(self, now: float) -> None:
@@ -357,9 +366,3 @@ class Queue:
 
 def _key_of(lane: Lane) -> tuple[Pool, str | None, int]:
     return lane.pool, lane.tenant, lane.priority
-
-
-def _claim(lane: Lane) -> tuple[float, ...]:
-    """The lane with the lowest gets the next slot. No two are equal."""
-    oldest = (lane.timely or lane.late)[0]
-    return -lane.priority, lane.running, lane.used_seconds, oldest.number

@@ -5,6 +5,7 @@ making; or its replica may be given up, so that it is better sent elsewhere. Who
 attempt has left a function for each case, which only takes note: it must not call the router.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -81,16 +82,29 @@ class Watch:
         if (watched := self.remove(attempt)) is not None:
             watched.interrupt(error)
 
-    def leave_deserted(self, now: float) -> None:
-        """Stop the attempts on members that have been given up, if they can do better elsewhere."""
+    def close(self) -> None:
+        """Stop the attempts that have a time limit, since no timer will run any more."""
+        if self._table.settings.attempt_timeout is not None:
+            for attempt, (call, _, timers) in list(self.attempts.items()):
+                if timers and not call.spec.is_reservation:
+                    self.interrupt(attempt, Interrupted())
+
+    def leave_deserted(self, now: float) -> float:
+        """Stop the attempts on members that have been given up, if they can do better elsewhere.
+
+        Returns when to look again.
+        """
+        again_at = math.inf
         members = self._table.deserted = {each for each in self._table.deserted if each.in_flight}
         for attempt, (call, _, _) in list(self.attempts.items()):
+            if attempt.member not in members:
+                continue
             # One that has answered other calls meanwhile will most likely answer this one too.
-            silent_since = max(attempt.started_at, now - attempt.history.baseline.long)
-            if (
-                attempt.member in members
-                and attempt.member.heard_at <= silent_since
-                and call.spec.idempotent
+            heard_at, long = attempt.member.heard_at, attempt.history.baseline.long
+            if heard_at > attempt.started_at and heard_at + long > now:
+                again_at = min(again_at, heard_at + long)
+            elif (
+                call.spec.idempotent
                 and not (call.spec.is_upload or call.hedge)
                 and self._retries.has_turns_left(call)
                 and self._queue.placement.has_other(call, attempt.member)
@@ -98,6 +112,7 @@ class Watch:
             ):
                 call.retries += 1
                 self.interrupt(attempt, Interrupted())
+        return again_at
 
     def _time_out(self, attempt: Attempt, seconds: float, due: float, now: float) -> None:
         if now > due + STALL_SECONDS:

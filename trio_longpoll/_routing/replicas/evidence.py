@@ -9,12 +9,16 @@ A caller that left says only that the replica takes at least so long. An error o
 the replica is sick only if the others in its pool do better, which ``ejection.py`` decides.
 """
 
+from functools import partial
+from math import inf
+
 from ..errors import ReplicaBusyError, ReplicaDiedError, ReplicaUnavailableError
 from . import ejection, outages
 from .attempt import Attempt, Outcome
 from .health import Run
-from .history import Verdict
-from .speed import DECAY, JITTER
+from .history import Verdict, sheds_by_load
+from .member import Member
+from .speed import DECAY, ENOUGH, JITTER
 from .table import Table
 
 
@@ -23,6 +27,7 @@ def answered(table: Table, attempt: Attempt, seconds: float, now: float) -> None
     member, history = attempt.member, attempt.history
     attempt.verdict, attempt.judged, member.heard_at = "good", table.attempts, now
     history.add(attempt)
+    member.served.append(attempt)
     if (run := member.health.run) is not None and not (run.broke_off and attempt.is_streaming):
         member.health.succeeded()
     speed = member.speed
@@ -54,7 +59,11 @@ def erred(table: Table, attempt: Attempt, verdict: Verdict, how: str, now: float
     member.heard_at = now
     member.speed.clear_floor()
     _count(table, attempt, verdict, how, now)
-    if verdict == "full" and history.sheds_by_load(member, member.slots.is_narrowed):
+    if verdict != "full":
+        return
+    member.shed.append(attempt)
+    was_a_try = attempt.ahead + 1 > member.slots.proven
+    if was_a_try or sheds_by_load(member.served, member.shed, member.slots.is_narrowed):
         usual = history.durations.quantile(0.5)
         # With no tenants, one user who is held to so many calls at once looks just like a full
         # replica. So if a long queue builds up, it is let through, for the sake of any others.
@@ -103,10 +112,11 @@ def unanswered(
     member.slots.cancelled()
     member.speed.gave_up(baseline, seconds, now)
     member.limit.lost(seconds, patience or seconds, member.slots.taken, member.streams, now)
-    table.apply_limit(member)
+    _apply_limit(table, member)
     since, last_news = now - seconds, max(member.heard_at, baseline.hang_ended_at)
     baseline.hangs |= seconds > baseline.long and baseline.answered_at <= since
-    if patience is None:
+    # One that has answered other calls meanwhile is queueing, and the cure for that is its limit.
+    if patience is None and not (attempt.ahead and member.heard_at > since):
         _count(table, attempt, "fault", "no answer within attempt_timeout", now, silent=True)
     # A replica that is full of streams keeps new calls waiting too, and is not sick.
     elif seconds > baseline.long and since >= last_news and not member.streams:
@@ -115,6 +125,7 @@ def unanswered(
         )
         _count(table, attempt, "fault", how, now, silent=True)
     else:
+        member.health.all_errors += patience is None
         attempt.verdict = "fault" if seconds > baseline.long else None
         attempt.judged = table.attempts
         attempt.history.add(attempt)
@@ -149,4 +160,20 @@ def _learn_limit(table: Table, attempt: Attempt, seconds: float, now: float) -> 
     # The router's queue can be fair, and the replica's own is not.
     if attempt.is_of_a_flood and now < member.shared_at + DECAY:
         limit.shared(taken, member.streams, now)
+    # One such answer may be luck: another call may have ended while this one was on its way.
+    member.slots.proven += (attempt.ahead + 1 > member.slots.proven) / ENOUGH
+    _apply_limit(table, member)
+
+
+def _apply_limit(table: Table, member: Member) -> None:
+    if member.limit.lapses_at < inf and not member.limit.is_timed:
+        member.limit.is_timed = True
+        table.timers.at(member.limit.lapses_at, partial(_let_limit_lapse, table, member))
     table.apply_limit(member)
+
+
+def _let_limit_lapse(table: Table, member: Member, now: float) -> None:
+    member.limit.is_timed = False
+    if member.limit.lapses_at <= now:
+        member.limit.lift()
+    _apply_limit(table, member)

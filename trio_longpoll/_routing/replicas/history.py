@@ -6,7 +6,7 @@ own. Adding an attempt is cheap. The work is done when a question is asked.
 
 from bisect import bisect_left, bisect_right
 from collections import deque
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Sequence
 from math import inf
 from operator import attrgetter
 from statistics import fmean, median_low
@@ -73,23 +73,21 @@ class History:
         rates = [fmean([each.verdict != "good" for each in group]) for group in groups if group]
         return sum(each.verdict == "good" for each in meanwhile), max(rates, default=1)
 
-    def sheds_by_load(self, member: object, is_held_back: bool) -> bool:
-        """Whether a replica answers "too many requests" because it is full.
 
-        It may instead be enforcing one user's own limit. A full replica turns away the calls that
-        find it busier than those that it takes, whoever makes them. That holds only roughly while
-        calls race each other to it, and closely once they are held back.
-        """
-        own = [each for each in self.entries if each.member is member]
-        shed = [each for each in own if each.verdict == "full"]
-        taken = [each for each in own if each.verdict == "good"]
-        if len(taken) < ENOUGH or len(shed) < (1 if is_held_back else ENOUGH):
-            return False
-        if is_held_back:
-            return sum(each.ahead >= shed[-1].ahead for each in taken[-ENOUGH:]) <= 1
-        level, tenants = median_low(each.ahead for each in shed), {each.tenant for each in shed}
-        busier = [each for each in taken if each.ahead >= level]
-        return 4 * len(busier) < len(taken) and all(each.tenant in tenants for each in busier)
+def sheds_by_load(taken: Sequence[Entry], shed: Sequence[Entry], is_held_back: bool) -> bool:
+    """Whether a replica answers "too many requests" because it is full.
+
+    It may instead be enforcing one user's own limit. A full replica turns away the calls that
+    find it busier than those that it takes, whoever makes them. That holds only roughly while
+    calls race each other to it, and closely once they are held back.
+    """
+    if len(taken) < ENOUGH or len(shed) < (1 if is_held_back else ENOUGH):
+        return False
+    if is_held_back:
+        return sum(each.ahead >= shed[-1].ahead for each in list(taken)[-ENOUGH:]) <= 1
+    level, tenants = median_low(each.ahead for each in shed), {each.tenant for each in shed}
+    busier = [each for each in taken if each.ahead >= level]
+    return 4 * len(busier) < len(taken) and all(each.tenant in tenants for each in busier)
 
 
 class Distribution:

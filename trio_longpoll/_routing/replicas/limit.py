@@ -39,7 +39,9 @@ class Limit:
     abandoned: int = 0
     #: The moving average of the share of its calls that are given up.
     lost_share: float = 0.0
+    #: When the limit ends, and whether a timer is set for that.
     lapses_at: float = inf
+    is_timed: bool = False
     _patience: float = 0.0
     _answers: int = 0
     _recent: float = 0.0

@@ -1,6 +1,7 @@
 """One replica as one router knows it."""
 
 import math
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -9,11 +10,12 @@ import attrs
 from ..replica import Replica
 from ..statistics import State
 from .health import Health
+from .history import Entry
 from .limit import Limit
 from .load import Load
 from .pool import Pool
 from .slots import Slots
-from .speed import Speed
+from .speed import REPLIES, Speed
 
 
 @attrs.define(eq=False, repr=False)
@@ -35,6 +37,9 @@ class Member:
     reported: Load = attrs.Factory(Load)
     speed: Speed = attrs.Factory(Speed)
     health: Health = attrs.Factory(Health)
+    #: The latest calls that it answered well, and that it shed. A large pool's history has too few.
+    served: deque[Entry] = attrs.Factory(lambda: deque(maxlen=2 * REPLIES))
+    shed: deque[Entry] = attrs.Factory(lambda: deque(maxlen=2 * REPLIES))
 
     connection: Any = None
     listed: bool = True

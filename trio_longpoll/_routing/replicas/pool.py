@@ -5,6 +5,7 @@ import attrs
 from ..policies.roster import Roster
 from ..replica import Replica
 from .history import History
+from .leavers import Leavers
 
 #: Stands for every model that no replica lists. Only those that list none can serve it.
 UNLISTED = ""
@@ -26,6 +27,7 @@ class Pool:
     #: Whichever of those two calls go to now.
     candidates: Roster = attrs.Factory(lambda self: self.healthy, takes_self=True)
     history: History = attrs.Factory(History)
+    leavers: Leavers = attrs.Factory(Leavers)
     in_flight: int = 0
     #: How many attempts have begun.
     started: int = 0

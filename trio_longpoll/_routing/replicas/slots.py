@@ -13,6 +13,7 @@ the replica's slots come free. A long pause is shortened more than a short one. 
 share a replica end up with about the same pause, and are refused less often than they are served.
 """
 
+import math
 import random
 
 import attrs
@@ -37,6 +38,8 @@ class Slots:
     capacity: int
     limit: int = attrs.Factory(lambda self: self.capacity, takes_self=True)
     taken: int = 0
+    #: After it has shed a call, how many it is known to take. Any further slot is a try.
+    proven: float = math.inf
     #: False while the pause is at its shortest, which lets a reply skip ``served``.
     paused: bool = False
     #: By how many slots the limit grows next. It is zero while the slots are open.
@@ -63,6 +66,7 @@ class Slots:
     def cancelled(self) -> None:
         """Take in that the router has cancelled a call. The replica hears of it a little later."""
         self._just_cancelled = True
+        self.proven -= 1  # It may even finish the call.
 
     def refused(self, usual_seconds: float) -> float | None:
         """Give up a refused call's slot. Return when to ``widen``, unless that is due already."""
@@ -89,13 +93,14 @@ class Slots:
     def shed(self, usual_seconds: float) -> float | None:
         """Like ``refused``, but each try may cost a caller its answer, so tries are few."""
         self._pause, self.paused = self._longest_pause(usual_seconds), True
+        self.proven = min(self.limit, self.taken - 1)
         return self._narrow(self._pause)
 
     def widen(self) -> float | None:
         """Offer more slots. Return in how many seconds to do so again, unless all are open."""
         self.limit = min(self.capacity, self.limit + self._step)
         if self.limit == self.capacity:
-            self._step = 0
+            self._step, self.proven = 0, math.inf
             return None
         seconds = self._pause / self._step**2  # Quicker with each step that nothing has refused.
         self._step *= 2

@@ -12,7 +12,14 @@ from trio_longpoll.transports.local import LocalTransport
 from .isolation import run_ray
 from .peers import open_haproxy
 from .processes import open_runner, open_worker
-from .programs.calling import closed_loops, direct, open_loop, routed, time_plain_call
+from .programs.calling import (
+    closed_loops,
+    direct,
+    open_loop,
+    routed,
+    time_hinted_call,
+    time_plain_call,
+)
 from .run import OURS, RELEASE
 from .timing import mean_seconds, percentile
 
@@ -44,7 +51,20 @@ def overhead(run):
                 for subject in subjects:
                     run.record(measure, "µs", subject, fmean(times[subject]) * 1e6)
     for measure in measures.values():
-        run.target(measure, OURS, RELEASE, at_most=1.1)
+        run.target(measure, OURS, RELEASE, at_most=1 / 1.25)
+
+
+def choosing(run):
+    """A call with a key, a model or a prefix, among many replicas"""
+    counts, calls = run.size(((10, 1000), 5000), ((2, 5), 10))
+    subjects = {f"among {count:,}": count for count in counts}
+    with open_runner() as runner:
+        for hint in "key", "model", "prefix":
+            for subject in run.turns(subjects, 5):
+                case = {"hint": hint, "replicas": subjects[subject], "calls": calls}
+                run.record(hint, "µs", subject, runner.run(time_hinted_call, **case) * 1e6)
+            few, many = subjects
+            run.target(hint, many, few, at_most=2)
 
 
 def calls(run):

@@ -5,6 +5,7 @@ import random
 from itertools import product
 
 from .programs import simulating
+from .programs.ordinary import ordinary
 from .run import OURS, RELEASE
 
 #: Nothing was tuned on these seeds. Tests, and anyone who tunes, use those below 100.
@@ -55,6 +56,45 @@ def policies(run):
     run.target(slow, OURS, "PeakEWMA", at_most=1.2, worst=True)
     run.target(four, OURS, "PeakEWMA", worst=True)
     run.target(costly, OURS, RELEASE, at_most=1, worst=True)
+
+
+def leaving(run):
+    """Simulated: the share of the capacity that is answered, when callers simply give up"""
+    since, until = run.size((9, 15), (0, 0.5))
+    cases = {
+        "capacity stated": ({}, {"stated": 5}),
+        "not stated": ({}, {}),
+        "servers that shed": ({}, {"server": {"when_full": "429"}}),
+        "mixed patience": ({"patience": [0.5, 1, 4]}, {}),
+        "mixed costs": ({}, {"costs": "exponential"}),
+        "four routers": ({}, {"routers": 4}),
+        "a tenant for each user": ({"tenants": 10**6}, {}),
+    }
+    loads = {f"at {n:g}\N{MULTIPLICATION SIGN}": n for n in run.size([1.2, 2, 5], [2])}
+    for (subject, (caller, case)), measure in product(cases.items(), loads):
+        options = {"traffic": [{"loads": [(until, loads[measure])], **caller}], **case}
+        for seed in range(FIRST_SEED, FIRST_SEED + run.repeats(5)):
+            [[found]] = simulating.simulate(ordinary, seed, windows=[(since, until)], **options)
+            run.record(measure, "%", subject, 100 * found["capacity"])
+        run.target(measure, subject, at_least=90, worst=True)
+
+
+def stopping(run):
+    """Simulated: calls answered below capacity, also when a fifth of the users press Stop"""
+    engine = {"workers": 40, "finishes_abandoned": False}
+    works = {
+        "long calls": (5, {"server": {"workers": 60}, "seconds": 5, "costs": "lognormal"}),
+        "streams": (60, {"server": engine, "stream_seconds": 60, "costs": "exponential"}),
+    }
+    for (name, (seconds, case)), stop in product(works.items(), [0, 0.2]):
+        measure, until = name + ", with Stop" * bool(stop), run.size(20, 0.2) * seconds
+        users = {"loads": [(until, 0.8)], "stop": stop, "patience": [10 * seconds]}
+        for seed in range(FIRST_SEED, FIRST_SEED + run.repeats(5)):
+            for subject in OURS, "a plain queue":
+                options = {"traffic": [users], "windows": [(0, until)], "plain": subject != OURS}
+                [[found]] = simulating.simulate(ordinary, seed, **options, **case)
+                run.record(measure, "%", subject, 100 * found["calls"])
+        run.target(measure, OURS, "a plain queue", at_least=0.99, worst=True)
 
 
 def with_queue_limit(limit, calls, seconds):

@@ -111,6 +111,26 @@ async def time_plain_call(callers, seconds):
             return await mean_seconds(step, seconds) / callers / 100
 
 
+async def time_hinted_call(hint, replicas, calls):
+    """The seconds that a call takes with a key, a model or a prefix, once each has been seen."""
+    values = {
+        "key": [f"user {n}" for n in range(calls)],
+        "model": [f"model {n % 5}" for n in range(calls)],
+        "prefix": [f"{n} is the subject. " * 50 for n in range(calls // 5)] * 5,
+    }[hint]
+    async with open_host() as host:
+        for n in range(replicas):
+            record = {"address": "nowhere", "models": [f"model {n % 5}"]}
+            host.notify_changed({f"replicas/echo/{n}": record})
+        async with open_router(host, "echo", NoTransport()) as router:
+            await trio.testing.wait_all_tasks_blocked()
+            for _ in "warming up", "timed":
+                start = time.perf_counter()
+                for value in values:
+                    await router.call(None, **{hint: value})
+            return (time.perf_counter() - start) / len(values)
+
+
 async def open_loop(opening, rate, seconds, seed):
     """The latency of each call of a Poisson load, from when it was due and after a warm-up."""
     latencies, arrivals = [], random.Random(seed)

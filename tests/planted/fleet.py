@@ -8,8 +8,8 @@ FAULTS = [
         (
             "start calls that cannot finish",
             "_routing/calls/lane.py",
-            "if not self._is_late(call, now):",
-            "if True:",
+            "if not self._is_late(call := calls[place], now):",
+            "if call := calls[place]:",
         ),
         (
             "eject no replica",

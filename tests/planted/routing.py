@@ -51,15 +51,15 @@ FAULTS = [
     Fault(
         "give a slot to a call that cannot finish",
         "_routing/calls/lane.py",
-        "if not self._is_late(call, now):",
-        "if True:",
+        "if not self._is_late(call := calls[place], now):",
+        "if call := calls[place]:",
         of("overload"),
     ),
     Fault(
         "ignore priorities",
-        "_routing/calls/queue.py",
-        "return -lane.priority, lane.running",
-        "return 0, lane.running",
+        "_routing/calls/lane.py",
+        "return -self.priority, self.running",
+        "return 0, self.running",
         of("overload"),
     ),
     Fault(

@@ -27,7 +27,7 @@ def answered(table: Table, attempt: Attempt, seconds: float, now: float) -> None
     member, history = attempt.member, attempt.history
     attempt.verdict, attempt.judged, member.heard_at = "good", table.attempts, now
     history.add(attempt)
-    member.served.append(attempt)
+    member.served.append((attempt.ahead, attempt.tenant))
     if (run := member.health.run) is not None and not (run.broke_off and attempt.is_streaming):
         member.health.succeeded()
     speed = member.speed
@@ -61,8 +61,8 @@ def erred(table: Table, attempt: Attempt, verdict: Verdict, how: str, now: float
     _count(table, attempt, verdict, how, now)
     if verdict != "full":
         return
-    member.shed.append(attempt)
-    was_a_try = attempt.ahead + 1 > member.slots.proven
+    member.shed.append((attempt.ahead, attempt.tenant))
+    was_a_try = attempt.tenant is not None and attempt.ahead + 1 > member.slots.proven
     if was_a_try or sheds_by_load(member.served, member.shed, member.slots.is_narrowed):
         usual = history.durations.quantile(0.5)
         # With no tenants, one user who is held to so many calls at once looks just like a full

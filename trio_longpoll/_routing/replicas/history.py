@@ -21,6 +21,8 @@ BEYOND = 1.15
 
 #: What an attempt says of its replica. ``evidence.py`` has the rules.
 Verdict: TypeAlias = Literal["good", "full", "error", "fault"]
+#: How many calls an attempt found on its replica, and whose it was.
+Arrival: TypeAlias = tuple[int, str | None]
 
 
 class Entry(Protocol):
@@ -29,7 +31,6 @@ class Entry(Protocol):
     tenant: str | None
     number: int
     judged: int
-    ahead: int
     verdict: Verdict | None
 
     @property
@@ -74,7 +75,7 @@ class History:
         return sum(each.verdict == "good" for each in meanwhile), max(rates, default=1)
 
 
-def sheds_by_load(taken: Sequence[Entry], shed: Sequence[Entry], is_held_back: bool) -> bool:
+def sheds_by_load(taken: Sequence[Arrival], shed: Sequence[Arrival], is_held_back: bool) -> bool:
     """Whether a replica answers "too many requests" because it is full.
 
     It may instead be enforcing one user's own limit. A full replica turns away the calls that
@@ -84,10 +85,10 @@ def sheds_by_load(taken: Sequence[Entry], shed: Sequence[Entry], is_held_back: b
     if len(taken) < ENOUGH or len(shed) < (1 if is_held_back else ENOUGH):
         return False
     if is_held_back:
-        return sum(each.ahead >= shed[-1].ahead for each in list(taken)[-ENOUGH:]) <= 1
-    level, tenants = median_low(each.ahead for each in shed), {each.tenant for each in shed}
-    busier = [each for each in taken if each.ahead >= level]
-    return 4 * len(busier) < len(taken) and all(each.tenant in tenants for each in busier)
+        return sum(ahead >= shed[-1][0] for ahead, _ in list(taken)[-ENOUGH:]) <= 1
+    level, tenants = median_low(ahead for ahead, _ in shed), {tenant for _, tenant in shed}
+    busier = [tenant for ahead, tenant in taken if ahead >= level]
+    return 4 * len(busier) < len(taken) and tenants.issuperset(busier)
 
 
 class Distribution:

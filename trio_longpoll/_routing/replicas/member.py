@@ -10,12 +10,12 @@ import attrs
 from ..replica import Replica
 from ..statistics import State
 from .health import Health
-from .history import Entry
+from .history import KEPT, Arrival
 from .limit import Limit
 from .load import Load
 from .pool import Pool
 from .slots import Slots
-from .speed import REPLIES, Speed
+from .speed import Speed
 
 
 @attrs.define(eq=False, repr=False)
@@ -38,8 +38,8 @@ class Member:
     speed: Speed = attrs.Factory(Speed)
     health: Health = attrs.Factory(Health)
     #: The latest calls that it answered well, and that it shed. A large pool's history has too few.
-    served: deque[Entry] = attrs.Factory(lambda: deque(maxlen=2 * REPLIES))
-    shed: deque[Entry] = attrs.Factory(lambda: deque(maxlen=2 * REPLIES))
+    served: deque[Arrival] = attrs.Factory(lambda: deque(maxlen=KEPT // 2))
+    shed: deque[Arrival] = attrs.Factory(lambda: deque(maxlen=KEPT // 2))
 
     connection: Any = None
     listed: bool = True

@@ -56,6 +56,7 @@ BENCHMARKS = {
         overload.overload,
         overload.hung,
         gateway.proxying,
+        gateway.ingress,
         gateway.tokens,
         gateway.caching,
         reporting.reports,

@@ -30,36 +30,56 @@ def through(run, subject, job, **arguments):
 
 
 def proxying(run):
-    """Small POSTs through the gateway, on 50 connections"""
-    load = {"wrk": require("wrk"), "seconds": run.size(3, 0)}
-    nginx, python = "to nginx", "to two Python replicas"
-    subjects = [OURS, *run.size([OPENAI], []), *run.present(vllm=VLLM, haproxy=HAPROXY)]
-    for subject in run.turns(subjects, 3):
-        rate = through(run, subject, "to_nginx", nginx=require("nginx"), **load)
-        run.record(nginx, "a second", subject, rate)
+    """Requests through the gateway to nginx, for a second of CPU"""
+    load = {"wrk": require("wrk"), "nginx": require("nginx"), "seconds": run.size(2, 0)}
+    workloads = [
+        ("small", OURS, {}, 1.5),
+        ("chat", OPENAI, {"chat_size": 0}, 1.2),
+        ("100 kB chat", OPENAI, {"chat_size": 100_000}, None),
+        ("a connection each", OURS, {"reconnects": True}, None),
+        ("TLS", OURS, {"tls": True}, None),
+    ]
+    for measure, ours, workload, target in run.size(workloads, workloads[:1]):
+        rust = [] if "tls" in workload else run.present(vllm=VLLM)  # It has no option for TLS.
+        for subject in run.turns([ours, *rust, *run.present(haproxy=HAPROXY)], 3):
+            rate = through(run, subject, "to_nginx", **load, **workload)
+            run.record(measure, "a CPU second", OURS if subject == ours else subject, rate)
+        if "tls" not in workload:
+            run.target(measure, OURS, VLLM, at_least=target)
+        run.target(measure, OURS, HAPROXY)
+
+
+def ingress(run):
+    """Small POSTs through the gateway to two Python replicas"""
+    load, measure = {"wrk": require("wrk"), "seconds": run.size(3, 0)}, "requests"
     for subject in run.turns([OURS, *run.present(haproxy=HAPROXY)], 3):
-        run.record(python, "a second", subject, through(run, subject, "to_python", **load))
+        run.record(measure, "a second", subject, through(run, subject, "to_python", **load))
     for subject, with_haproxy in RAY_INGRESSES.items() if "ray" in run.peers else ():
         variables = {"RAY_SERVE_ENABLE_HA_PROXY": with_haproxy}
         for rate in run_ray(run, "ingress", variables, repeats=run.repeats(3), **load):
-            run.record(python, "a second", subject, rate)
-    run.target(nginx, OURS, VLLM, at_least=0.8)
-    run.target(nginx, OURS, HAPROXY)
+            run.record(measure, "a second", subject, rate)
     for subject in RAY_INGRESSES:
-        run.target(python, OURS, subject, at_least=1)
+        run.target(measure, OURS, subject, at_least=1)
 
 
 def tokens(run):
-    """1,000 token streams at once"""
-    size = {"streams": run.size(1000, 5), "seconds": run.size(4, 1)}
-    for subject in run.turns([OPENAI, *run.present(vllm=VLLM), *run.size([DIRECT], [])], 2):
+    """Token streams through the gateway"""
+    proxies = [OPENAI, *run.present(vllm=VLLM, haproxy=HAPROXY)]
+    size = {"streams": run.size(500, 5), "rate": 50, "seconds": run.size(3, 0.2)}
+    for subject in run.turns([*proxies, *run.size([DIRECT], [])], 3):
         result = through(run, subject, "tokens", **size)
+        if subject != DIRECT:
+            run.record("tokens", "a CPU second", subject, result["rate"])
         for share in "p50", "p99":
-            run.record(f"a token's delay, {share}", "ms", subject, result[share] * 1e3)
-        if result["memory"]:
-            run.record("memory", "MB", subject, result["memory"] / 1e6)
-    for measure in "a token's delay, p50", "a token's delay, p99", "memory":
-        run.target(measure, OPENAI, VLLM)
+            run.record(f"delay, {share}", "ms", subject, result[share] * 1e3)
+    size = {"streams": run.size(1000, 5), "rate": 5, "seconds": run.size(2, 0.5)}
+    for subject in run.turns(proxies, 1):
+        memory = through(run, subject, "tokens", **size)["memory"]
+        run.record("memory for 1,000 streams", "MB", subject, memory / 1e6)
+    run.target("tokens", OPENAI, VLLM, at_least=1)
+    run.target("tokens", OPENAI, HAPROXY)
+    run.target("delay, p99", OPENAI, VLLM, at_most=1.5)
+    run.target("memory for 1,000 streams", OPENAI, VLLM, at_most=1 / 3)
 
 
 def caching(run):

@@ -103,7 +103,7 @@ defaults
     timeout server 60s
     timeout queue 60s
 listen echo
-    bind 127.0.0.1:{port}
+    bind 127.0.0.1:{port} {tls}
     balance leastconn
     http-reuse always
     option abortonclose
@@ -117,13 +117,22 @@ def open_haproxy(run, records, settings=()):
     ``settings`` are further lines of its ``listen`` section.
     """
     run.versions["HAProxy"] = version_of(run.peers["haproxy"], "-v")
-    port = free_port()
-    config = HAPROXY.format(port=port) + "".join(f"    {line}\n" for line in settings)
+    with start_haproxy(run.peers["haproxy"], records, settings) as (_, port):
+        yield f"http://127.0.0.1:{port}"
+
+
+@contextmanager
+def start_haproxy(program, records, settings=(), certificate=None):
+    """Yields its process id and its port."""
+    config = HAPROXY.format(
+        port=(port := free_port()), tls=f"ssl crt {certificate}" * bool(certificate)
+    )
+    config += "".join(f"    {line}\n" for line in settings)
     for number, record in enumerate(records):
         address = record["address"].removeprefix("http://")
         config += f"    server r{number} {address} maxconn {record['max_ongoing_requests']}\n"
     with open_scratch() as folder:
         (folder / "haproxy.cfg").write_text(config)
-        with open_process(run.peers["haproxy"], "-db", "-f", folder / "haproxy.cfg") as process:
+        with open_process(program, "-db", "-f", folder / "haproxy.cfg") as process:
             wait_until_up(process, lambda: connect(port).close())
-            yield f"http://127.0.0.1:{port}"
+            yield process.pid, port

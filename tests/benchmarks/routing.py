@@ -102,7 +102,7 @@ def calls(run):
     run.target(cost, OURS, RELEASE, at_most=1.1)
     run.target(rate, OURS, DIRECT, at_least=0.75)
     for ray in (RAY, RAY_TUNED):
-        run.target(rate, OURS, ray, at_least=10)
+        run.target(rate, OURS, ray, at_least=12)
         run.target(alone, OURS, ray, at_most=1 / 5)
 
 

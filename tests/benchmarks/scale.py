@@ -45,7 +45,7 @@ def connections(run):
     run.target("p50", STREAM, NATS, at_most=1)
     run.target("p50", TLS, STREAM, at_most=2)
     run.target("p50", STREAM, FLOOR)
-    run.target("CPU to accept all", STREAM, FLOOR, at_most=4)
+    run.target("CPU to accept all", STREAM, FLOOR, at_most=2.5)
     run.target("a further stream", STREAM, at_most=3)
     run.target("a further stream", STREAM, NATS)
     expect_linear(run, [tenth, STREAM], "p50", "CPU to accept all")

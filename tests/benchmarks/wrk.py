@@ -5,22 +5,31 @@ import re
 import subprocess
 import tempfile
 
-BODY = json.dumps({"model": "m", "prompt": "Say hello to everyone who is here.", "max_tokens": 1})
-SCRIPT = f"""
-wrk.method = "POST"
-wrk.body = '{BODY}'
-wrk.headers["Content-Type"] = "application/json"
-"""
+TEXT = "Say hello to everyone who is here."
+SMALL = "/v1/completions", {"model": "m", "prompt": TEXT, "max_tokens": 1}
 
 
-def small_posts(port, wrk, seconds, connections=50):
-    """Requests a second, after a second's warm-up. Any error is an error of the benchmark."""
+def chat(size=0):
+    messages = [{"role": "user", "content": TEXT * (size // len(TEXT) or 1)}]
+    return "/v1/chat/completions", {"model": "m", "messages": messages, "max_tokens": 1}
+
+
+def post(url, wrk, seconds, request=SMALL, reconnects=False):
+    """How many requests 50 connections get through. Any error is an error of the benchmark."""
+    path, body = request
+    lines = ['wrk.method = "POST"', f"wrk.body = '{json.dumps(body)}'"]
+    lines += ['wrk.headers["Content-Type"] = "application/json"']
+    lines += ['wrk.headers["Connection"] = "close"'] * reconnects
     with tempfile.NamedTemporaryFile("w", suffix=".lua") as script:
-        print(SCRIPT, file=script, flush=True)
-        for span in [1, seconds] if seconds else [1]:
-            command = [wrk, "-t1", f"-c{connections}", f"-d{span}s", "--timeout=30s"]
-            command += ["-s", script.name, f"http://127.0.0.1:{port}/v1/completions"]
-            output = subprocess.run(command, check=True, capture_output=True, text=True).stdout
-    if "Non-2xx" in output or "Socket errors" in output:
-        raise RuntimeError(output)
-    return float(re.search(r"Requests/sec:\s*([\d.]+)", output)[1])
+        print(*lines, sep="\n", file=script, flush=True)
+        command = [wrk, "-t1", "-c50", f"-d{seconds}s", "--timeout=30s", "-s", script.name]
+        run = subprocess.run([*command, url + path], check=True, capture_output=True, text=True)
+    if "Non-2xx" in run.stdout or "Socket errors" in run.stdout:
+        raise RuntimeError(run.stdout)
+    return int(re.search(r"(\d+) requests in", run.stdout)[1])
+
+
+def small_posts(port, wrk, seconds):
+    """Requests a second, after a second's warm-up."""
+    counts = [post(f"http://127.0.0.1:{port}", wrk, each) for each in (1, seconds) if each]
+    return counts[-1] / (seconds or 1)

@@ -89,6 +89,9 @@ class _CallTrace:
         # Not the message: an application's error may hold what the request held.
         self._span.set_attribute("error.type", type(error).__qualname__)
         self._span.set_status(trace.StatusCode.ERROR)
+        for attempt, span in self._attempts:
+            if attempt.outcome == "pending":  # A time limit has ended it with the call.
+                span.set_status(trace.StatusCode.ERROR)
 
     def end(self, waited: float) -> None:
         now, now_ns = trio.current_time(), time.time_ns()

@@ -137,8 +137,8 @@ class Relay:
             self._pass_upload_on()
 
     async def _connect(self, connection: Connection) -> None:
-        on_change = connection.on_change
-        assert on_change is not None
+        if (on_change := connection.on_change) is None:  # Its attempt has ended already.
+            return
         try:
             await connection.open()
         except ConnectionFailedError as error:

@@ -1,3 +1,4 @@
+import errno
 import re
 from contextlib import AsyncExitStack
 
@@ -343,3 +344,27 @@ async def test_a_connection_may_be_entered_under_a_timeout_and_left_outside_it(n
         await trio.sleep(2)
         with pytest.raises(ReplicaUnavailableError, match="refused"):
             await connection.probe()
+
+
+async def test_no_replica_is_blamed_when_this_machine_has_no_descriptor(network, monkeypatch):
+    async def connect(host, port):
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    monkeypatch.setattr(network, "connect", connect)
+    async with HTTPTransport().connect(Replica("a", "http://127.0.0.1")) as connection:
+        assert await connection.probe() is None
+        with pytest.raises(OSError, match="Too many open files") as caught:
+            await connection.call(Request("GET", "/"))
+    assert not isinstance(caught.value, ReplicaUnavailableError)
+
+
+async def test_a_body_that_a_replica_could_take_for_a_request_is_its_connections_last(network):
+    async def app(scope, receive, send):
+        seen.append(dict(scope["headers"]).get(b"connection"))
+        await respond(send)
+
+    seen = []
+    async with connect_to_app(app) as connection:
+        await connection.call(Request("POST", "/", body=b"GET /admin HTTP/1.1\r\nHost: h\r\n\r\n"))
+        await connection.call(Request("POST", "/", body=b"{}"))
+    assert (seen, len(network.attempts)) == ([b"close", None], 2)

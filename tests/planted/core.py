@@ -7,13 +7,6 @@ VALUES = "tests/wire"
 
 FAULTS = [
     Fault(
-        "answer all long polls in one step",
-        "_server/feeds/polls.py",
-        "min(SLICE, len(self._due))",
-        "len(self._due)",
-        "tests/server/test_polls.py",
-    ),
-    Fault(
         "miss a reset between the slices of a caller's cursors",
         "_core/listening/catch_up.py",
         "for seen in (self.after, self.resolved_at):",

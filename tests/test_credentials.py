@@ -18,7 +18,7 @@ from trio_longpoll import (
     open_router,
 )
 from trio_longpoll._cli.program import run
-from trio_longpoll._http.credentials import hide_password
+from trio_longpoll._http.messages.credentials import hide_password
 from trio_longpoll.transports import grpc as grpc_transport
 from trio_longpoll.transports.http import HTTPTransport, Request, open_replica
 

@@ -9,7 +9,7 @@ import trio.testing
 
 from tests.support.serving import open_raw
 from trio_longpoll import Replica, open_gateway, open_host
-from trio_longpoll._http.heads import find_header
+from trio_longpoll._http.messages.heads import find_header
 from trio_longpoll._http.server import ServerSettings, open_http_server
 from trio_longpoll._routing.replica import to_record
 

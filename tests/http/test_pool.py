@@ -6,9 +6,9 @@ from itertools import pairwise
 import pytest
 import trio
 
-from trio_longpoll._http.endpoint import Endpoint
-from trio_longpoll._http.heads import end_to_end
 from trio_longpoll._http.machines.client import Client
+from trio_longpoll._http.messages.endpoint import Endpoint
+from trio_longpoll._http.messages.heads import end_to_end
 from trio_longpoll._http.pool import ConnectionFailedError, Pool, ResponseTooLargeError
 from trio_longpoll._http.server import ServerSettings, open_http_server
 

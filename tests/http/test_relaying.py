@@ -8,7 +8,7 @@ import trio
 from tests.support.serving import open_raw, read_until
 from tests.support.wires import switch
 from trio_longpoll._gateway.headers import response_lines
-from trio_longpoll._http.endpoint import Endpoint
+from trio_longpoll._http.messages.endpoint import Endpoint
 from trio_longpoll._http.pool import ConnectionFailedError, Pool
 from trio_longpoll._http.server import ServerSettings, open_http_server
 

@@ -6,7 +6,7 @@ import pytest
 import trio
 
 from tests.support.serving import open_raw, read_until
-from trio_longpoll._http.endpoint import Endpoint
+from trio_longpoll._http.messages.endpoint import Endpoint
 from trio_longpoll._http.pool import ConnectionFailedError, Pool
 from trio_longpoll._http.server import ServerSettings, open_http_server
 

@@ -16,7 +16,7 @@ from tests.support.network import MemoryNetwork
 from tests.support.serving import ask, open_raw, read_until
 from trio_longpoll import LimitError, LongPollError, open_client, open_host, open_server
 from trio_longpoll._core.state.snapshots import format_id, parse_id
-from trio_longpoll._http.endpoint import Endpoint
+from trio_longpoll._http.messages.endpoint import Endpoint
 from trio_longpoll._http.pool import ConnectionFailedError, Pool
 from trio_longpoll._http.server import ServerSettings, open_http_server
 from trio_longpoll._routing.replica import from_record, to_record

@@ -11,7 +11,7 @@ import trio
 
 from trio_longpoll import open_client, open_host, open_server
 from trio_longpoll._core.tasks.nursery import open_hidden_nursery
-from trio_longpoll._http.endpoint import Endpoint
+from trio_longpoll._http.messages.endpoint import Endpoint
 from trio_longpoll._http.pool import Pool
 from trio_longpoll._http.sockets.network import current_network
 

@@ -2,7 +2,7 @@
 
 import trio
 
-from trio_longpoll._http.heads import header_lines
+from trio_longpoll._http.messages.heads import header_lines
 
 
 class WireStream:

@@ -4,7 +4,7 @@ import argparse
 import importlib.metadata
 from typing import Any, NoReturn
 
-from .._http.credentials import hide_password
+from .._http.messages.credentials import hide_password
 from . import gateway, history, loading, reading, registering, serving, status, steering, writing
 from .command import PROGRAM, add_connection, add_output
 

@@ -16,8 +16,8 @@ from .._core.source import Source
 from .._core.tasks.nursery import open_hidden_nursery
 from .._gateway.fixed import DNS_SCHEME, open_fixed_replicas
 from .._gateway.opening import open_gateway, open_to_anyone, server_of
-from .._http.credentials import refuse_plaintext
-from .._http.endpoint import Endpoint
+from .._http.messages.credentials import refuse_plaintext
+from .._http.messages.endpoint import Endpoint
 from .._routing.opening import open_router
 from .._routing.policies.affinity import ConsistentHash, ModelAffinity
 from .._routing.policies.balancing import PeakEWMA, RandomChoice, RoundRobin

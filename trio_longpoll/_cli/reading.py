@@ -8,7 +8,7 @@ from .._core.arguments import check_prefixes
 from .._core.errors import SourceUnavailableError
 from .._core.state.batch import Batch, Update
 from .._core.tasks.signals import until_signalled
-from .._http.credentials import hide_password
+from .._http.messages.credentials import hide_password
 from .._routing.operating.status import read_record
 from .._routing.replica import Replica, check_service, prefix_of, to_record
 from .._wire.values import encode

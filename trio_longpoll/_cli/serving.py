@@ -29,7 +29,7 @@ from .. import (
 )
 from .._core.source import backend_of
 from .._core.tasks.signals import until_signalled
-from .._http.hosts import is_loopback
+from .._http.messages.hosts import is_loopback
 from .._server.access.callers import write_log
 from .._server.access.file import open_access
 from .command import PROGRAM, Command, add_list

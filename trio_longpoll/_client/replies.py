@@ -11,8 +11,8 @@ from .._core.errors import (
     SourceUnavailableError,
 )
 from .._core.listening.topics import Name, names_of
-from .._http.endpoint import Endpoint
 from .._http.failover import BusyError
+from .._http.messages.endpoint import Endpoint
 from .._http.pool import Connection
 from .._wire.limits import MIB
 from .._wire.messages import FORBIDDEN, Problem

@@ -10,10 +10,10 @@ import trio
 
 from .._core.errors import LimitError, SourceUnavailableError
 from .._core.tasks.nursery import open_hidden_nursery
-from .._http.credentials import refuse_plaintext
-from .._http.endpoint import Endpoint
 from .._http.failover import Failover, Turn
-from .._http.heads import Headers
+from .._http.messages.credentials import refuse_plaintext
+from .._http.messages.endpoint import Endpoint
+from .._http.messages.heads import Headers
 from .._http.pool import Connection, ConnectionFailedError, Pool, ResponseTooLargeError
 from .._wire.batches import decode_batch
 from .._wire.events import batch_too_large

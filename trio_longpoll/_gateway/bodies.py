@@ -7,7 +7,7 @@ import attrs
 
 from .._http.machines.client import Client
 from .._http.machines.server import Request
-from .._http.smuggling import is_risky_upload
+from .._http.messages.smuggling import is_risky_upload
 from .errors import GatewayError
 
 #: A body up to this size is read before a replica is chosen, so a slow caller holds no slot.

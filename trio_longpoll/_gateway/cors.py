@@ -8,8 +8,8 @@ It allows every origin, which gives nothing away: the request that follows needs
 It does not allow cookies, and the replica's own headers decide whether a page may read a response.
 """
 
-from .._http.heads import Headers, find_header
 from .._http.machines.server import Request
+from .._http.messages.heads import Headers, find_header
 
 _ANY_ORIGIN = (b"access-control-allow-origin", b"*")
 

@@ -4,9 +4,9 @@ import secrets
 
 import trio
 
-from .._http.heads import Headers
 from .._http.machines.client import ResponseTooLargeError
-from .._http.refusal import Refusal
+from .._http.messages.heads import Headers
+from .._http.messages.refusal import Refusal
 from .._routing.errors import (
     BackPressureError,
     NoReplicaError,

@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterable, Mapping
 from hashlib import sha256
 
-from .._http.heads import HOP_BY_HOP, Headers, end_to_end, find_header
-from .._http.hosts import cannot_be_rebound
 from .._http.machines.client import Client, ConnectionFailedError
 from .._http.machines.server import Request
-from .._http.origins import Origins
+from .._http.messages.heads import HOP_BY_HOP, Headers, end_to_end, find_header
+from .._http.messages.hosts import cannot_be_rebound
+from .._http.messages.origins import Origins
 from .._wire.tokens import encode_token
 from ..transports.http._names import REPORT_HEADER, TOKEN_HEADER
 from .errors import GatewayError

@@ -7,8 +7,8 @@ from urllib.parse import unquote
 
 import msgspec
 
-from .._http.heads import Headers
 from .._http.machines.server import Request
+from .._http.messages.heads import Headers
 from .._routing.replicas.pool import UNLISTED
 from .errors import GatewayError
 

@@ -14,10 +14,10 @@ from .._core.arguments import check_seconds
 from .._core.source import Source
 from .._core.tasks.nursery import open_hidden_nursery
 from .._http import server as http
-from .._http.credentials import refuse_plaintext
-from .._http.endpoint import Endpoint
-from .._http.hosts import is_loopback
-from .._http.origins import Origins
+from .._http.messages.credentials import refuse_plaintext
+from .._http.messages.endpoint import Endpoint
+from .._http.messages.hosts import is_loopback
+from .._http.messages.origins import Origins
 from .._routing.opening import open_router
 from .._routing.policies.policy import Policy
 from .._routing.replica import Replica, check_count

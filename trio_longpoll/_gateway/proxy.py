@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from hashlib import sha256
 from typing import Any
 
-from .._http.heads import Headers
 from .._http.machines.server import Request
+from .._http.messages.heads import Headers
 from .._routing.calls import tracing
 from .._routing.calls.call import CallSpec
 from .._routing.calls.door import Door

@@ -15,10 +15,10 @@ from typing import Protocol
 
 import trio
 
-from .._http.heads import Headers, end_to_end
 from .._http.machines.client import ConnectionFailedError, ResponseTooLargeError
 from .._http.machines.server import Request
 from .._http.machines.tunnel import splice
+from .._http.messages.heads import Headers, end_to_end
 from .._http.pool import Connection
 from .._routing.calls.call import CallSpec
 from .._routing.calls.door import Door

@@ -5,9 +5,9 @@ from collections.abc import Awaitable, Callable
 
 import trio
 
-from .heads import Headers, header_lines
 from .machines.server import Connection, Request
-from .refusal import Refusal
+from .messages.heads import Headers, header_lines
+from .messages.refusal import Refusal
 from .sockets.reactor import Waiters
 from .sockets.wire import PIECE, TURN_BYTES, Bytes
 

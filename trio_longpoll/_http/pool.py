@@ -11,10 +11,10 @@ import attrs
 import trio
 
 from .._core.tasks.timers import Deadline
-from .endpoint import Endpoint
-from .heads import Headers, find_header, header_lines, request_line
 from .machines.client import Client, ConnectionFailedError, ResponseTooLargeError
-from .smuggling import METHODS_WITH_BODY
+from .messages.endpoint import Endpoint
+from .messages.heads import Headers, find_header, header_lines, request_line
+from .messages.smuggling import METHODS_WITH_BODY
 from .sockets.network import current_network
 from .sockets.reactor import Waiters
 from .sockets.tls import TLS

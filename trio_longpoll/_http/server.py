@@ -16,10 +16,10 @@ import trio
 
 from .._core.tasks.nursery import open_hidden_nursery
 from .._core.tasks.timers import Deadline
-from .endpoint import Endpoint
 from .exchange import Exchange, Handler
 from .machines.server import Connection, Request
-from .refusal import Refusal
+from .messages.endpoint import Endpoint
+from .messages.refusal import Refusal
 from .sockets.network import OUT_OF_SOCKETS, current_network
 from .sockets.tls import TLS
 

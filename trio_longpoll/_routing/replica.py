@@ -9,7 +9,7 @@ import attrs
 
 from .._core.source import Source
 from .._core.tasks.guard import refuse_asyncio
-from .._http.credentials import hide_password
+from .._http.messages.credentials import hide_password
 
 
 def check_text(text: object, argument: str) -> str:

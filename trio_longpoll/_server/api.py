@@ -15,7 +15,7 @@ from .._core.errors import (
     SourceUnavailableError,
 )
 from .._core.source import Source, backend_of
-from .._http.refusal import Refusal
+from .._http.messages.refusal import Refusal
 from .._wire.limits import Limits
 from .._wire.values import BadJSONError, encode_value
 from .access.grants import Grants, narrowed

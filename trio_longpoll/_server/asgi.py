@@ -8,9 +8,9 @@ from urllib.parse import quote_from_bytes, unquote_to_bytes
 import trio
 
 from .._core.source import Source
-from .._http.heads import Headers
-from .._http.hosts import is_loopback
-from .._http.refusal import Refusal
+from .._http.messages.heads import Headers
+from .._http.messages.hosts import is_loopback
+from .._http.messages.refusal import Refusal
 from .._http.sockets.wire import PIECE, Bytes
 from .._wire.limits import Limits
 from .._wire.messages import SILENT_HEARTBEATS

@@ -10,9 +10,9 @@ from .._core.listening.hub import Hub
 from .._core.source import Source
 from .._core.tasks.guard import refuse_asyncio
 from .._core.tasks.nursery import open_hidden_nursery
-from .._http.credentials import refuse_plaintext
 from .._http.exchange import Exchange
-from .._http.hosts import is_loopback
+from .._http.messages.credentials import refuse_plaintext
+from .._http.messages.hosts import is_loopback
 from .._http.server import HTTPServer, ServerSettings, open_http_server
 from .._wire.limits import Limits
 from .._wire.messages import SILENT_HEARTBEATS
@@ -40,7 +40,7 @@ class Server:
     @property
     def port(self) -> int:
         """The port that it listens on."""
-        return self._http.endpoint.port
+        return self._http.messages.endpoint.port
 
 
 @asynccontextmanager

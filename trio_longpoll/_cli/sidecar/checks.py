@@ -13,8 +13,8 @@ from urllib.parse import quote, urlsplit
 
 import trio
 
-from ..._http.credentials import hide_password
-from ..._http.endpoint import Endpoint
+from ..._http.messages.credentials import hide_password
+from ..._http.messages.endpoint import Endpoint
 from ..._http.pool import ConnectionFailedError, Pool, describe
 from ..connecting import client_context
 

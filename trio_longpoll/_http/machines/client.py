@@ -14,8 +14,8 @@ from collections.abc import Callable
 import httptools
 
 from ..._core.errors import LongPollError
-from ..endpoint import Endpoint
-from ..heads import MAX_HEAD_BYTES, Headers, find_header
+from ..messages.endpoint import Endpoint
+from ..messages.heads import MAX_HEAD_BYTES, Headers, find_header
 from ..sockets.network import OUT_OF_SOCKETS
 from ..sockets.reactor import Reactor
 from ..sockets.wire import PIECE, Wire

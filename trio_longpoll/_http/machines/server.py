@@ -25,8 +25,8 @@ import httptools
 import trio
 
 from ..._core.tasks.timers import Deadline
-from ..heads import MAX_HEAD_BYTES, Headers, date_line, header_lines, status_line
-from ..refusal import Refusal
+from ..messages.heads import MAX_HEAD_BYTES, Headers, date_line, header_lines, status_line
+from ..messages.refusal import Refusal
 from ..sockets.reactor import Reactor
 from ..sockets.wire import PIECE, Bytes, Machine, Wire
 

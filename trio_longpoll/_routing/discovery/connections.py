@@ -11,7 +11,7 @@ import trio
 from ..._core.tasks.alarm import Alarm
 from ..._core.tasks.backoff import Backoff
 from ..._core.tasks.timers import STALL_SECONDS
-from ..._http.credentials import hide_password
+from ..._http.messages.credentials import hide_password
 from ..events import RouterEvent
 from ..replicas import outages
 from ..replicas.member import Member

@@ -9,7 +9,7 @@ import secrets
 import socket
 from ipaddress import ip_address
 
-from ..._http.hosts import is_loopback
+from ..._http.messages.hosts import is_loopback
 
 #: A URL or ``host:port``. An ``@`` after a slash may end a password, so such text does not match.
 _ADDRESS = re.compile(

@@ -13,7 +13,7 @@ import attrs
 import msgspec
 
 from ..._core.tasks.slices import SLICE, Steps
-from ..._http.credentials import hide_password
+from ..._http.messages.credentials import hide_password
 from ..replica import Replica, from_record
 from .reports import RouterReport, read_report
 from .service_settings import ServiceSettings, read_settings

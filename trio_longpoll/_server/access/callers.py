@@ -10,7 +10,7 @@ from ..._core.backend import Backend
 from ..._core.errors import lease_lost
 from ..._core.publish import Publish
 from ..._core.tasks.slices import in_slices
-from ..._http.refusal import Refusal
+from ..._http.messages.refusal import Refusal
 from ..._routing.operating.status import REPORTS
 from ..._wire.messages import FORBIDDEN
 from .grants import Grant

@@ -7,7 +7,7 @@ from functools import lru_cache
 import trio
 
 from ..._http.exchange import Exchange as BuiltInExchange
-from ..._http.heads import Headers
+from ..._http.messages.heads import Headers
 from ..._wire.messages import EVENT_STREAM, JSON, STALE_HEADER
 from ..requests.call import RouteCall
 from ..requests.progress import showing_progress

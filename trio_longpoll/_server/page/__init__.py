@@ -5,7 +5,7 @@ from functools import cache
 from hashlib import sha256
 from importlib.resources import files
 
-from ..._http.heads import Headers
+from ..._http.messages.heads import Headers
 
 STYLES = ("style", "services", "keys")
 #: They become one script, in which each may use what those before it define.

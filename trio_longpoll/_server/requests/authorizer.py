@@ -5,10 +5,10 @@ from enum import Enum
 from hmac import compare_digest
 
 from ..._core.backend import Backend
-from ..._http.heads import Headers
-from ..._http.hosts import cannot_be_rebound
-from ..._http.origins import Origins
-from ..._http.refusal import Refusal
+from ..._http.messages.heads import Headers
+from ..._http.messages.hosts import cannot_be_rebound
+from ..._http.messages.origins import Origins
+from ..._http.messages.refusal import Refusal
 from ..._wire.tokens import encode_token
 from ..access.callers import Caller, Forbidden, NamedCaller, check_writer, unauthorized
 from ..access.grants import Grant, Grants, digest_of

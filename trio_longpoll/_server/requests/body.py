@@ -2,7 +2,7 @@
 
 import trio
 
-from ..._http.refusal import Refusal
+from ..._http.messages.refusal import Refusal
 from ..._wire.limits import Limits, past_limit
 from .budget import FREE_BYTES, Claim, MemoryBudget
 from .exchange import AnyExchange

@@ -14,7 +14,7 @@ from bisect import insort
 import attrs
 import trio
 
-from ..._http.refusal import Refusal
+from ..._http.messages.refusal import Refusal
 from ..._wire.limits import MIB, Limits, past_limit
 
 #: This much of every body is free, so that renewals and small publishes never wait.

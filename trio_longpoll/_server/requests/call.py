@@ -5,8 +5,8 @@ from typing import TypeVar
 from urllib.parse import unquote_plus, unquote_to_bytes
 
 from ..._core.tasks.slices import take_turn
-from ..._http.heads import Headers
-from ..._http.refusal import Refusal
+from ..._http.messages.heads import Headers
+from ..._http.messages.refusal import Refusal
 from ..._http.sockets.wire import Bytes
 from ..._wire.limits import Limits, past_limit
 from ..._wire.messages import JSON, PROGRESS_OPTION

@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from ..._http.heads import Headers
+from ..._http.messages.heads import Headers
 from ..._http.sockets.wire import Bytes
 
 

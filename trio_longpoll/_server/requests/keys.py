@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable
 from itertools import chain
 
 from ..._core.tasks.slices import SLICE, in_slices
-from ..._http.refusal import Refusal
+from ..._http.messages.refusal import Refusal
 from ..._wire.limits import Limits, past_limit
 
 

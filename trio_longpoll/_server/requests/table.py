@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable, Mapping
 from typing import NamedTuple
 
-from ..._http.refusal import Refusal
+from ..._http.messages.refusal import Refusal
 from .authorizer import PREFLIGHT, Right
 from .call import RouteCall
 

@@ -5,7 +5,7 @@ from msgspec import Raw
 from ..._core.backend import Backend
 from ..._core.history import Entry, History, Query
 from ..._core.rollback import plan_rollback
-from ..._http.refusal import Refusal
+from ..._http.messages.refusal import Refusal
 from ..._routing.operating.changes import summary_of, undo_of
 from ..._wire.limits import Limits
 from ..._wire.messages import EntryMessage, HistoryMessage, Published, RollbackRequest

@@ -7,7 +7,7 @@ import trio
 
 from ..._core.backend import Backend
 from ..._core.errors import LeaseLostError, lease_lost
-from ..._http.refusal import Refusal
+from ..._http.messages.refusal import Refusal
 from ..._wire.limits import Limits, past_limit
 from ..._wire.messages import Granted, LeaseRequest, Published
 from ..access.callers import check_writer

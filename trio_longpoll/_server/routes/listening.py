@@ -12,8 +12,8 @@ from ..._core.listening.topics import Name, names_of
 from ..._core.state.batch import Batch
 from ..._core.tasks.slices import SLICE, in_slices, take_turn
 from ..._http.exchange import Exchange as BuiltInExchange
-from ..._http.heads import Headers
-from ..._http.refusal import Refusal
+from ..._http.messages.heads import Headers
+from ..._http.messages.refusal import Refusal
 from ..._wire.limits import Limits, past_limit
 from ..._wire.messages import (
     HEARTBEAT_HEADER,

@@ -3,7 +3,7 @@
 import attrs
 
 from ..._core.source import Source, backend_of
-from ..._http.refusal import Refusal
+from ..._http.messages.refusal import Refusal
 from ..page import build_page
 from ..requests.authorizer import Right
 from ..requests.call import RouteCall

@@ -14,8 +14,8 @@ from ..._core.publish import Publish
 from ..._core.state.batch import Update
 from ..._core.state.size import growth_of
 from ..._core.tasks.slices import in_slices
-from ..._http.heads import Headers
-from ..._http.refusal import Refusal
+from ..._http.messages.heads import Headers
+from ..._http.messages.refusal import Refusal
 from ..._wire.limits import Limits, past_limit
 from ..._wire.messages import JSON, Published
 from ..._wire.values import json_of, receive_values

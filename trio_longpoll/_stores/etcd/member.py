@@ -9,7 +9,7 @@ from typing import Any, Self
 import msgspec
 
 from ..._core.errors import SourceUnavailableError
-from ..._http.endpoint import Endpoint
+from ..._http.messages.endpoint import Endpoint
 from ..._http.pool import Connection, ConnectionFailedError, Pool
 from .messages import EtcdReply, Failure, decode_reply
 from .refusals import PORT_ADVICE, CompactedError, foreign_reply, refusal

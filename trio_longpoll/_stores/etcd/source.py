@@ -28,8 +28,8 @@ from ..._core.source import Source
 from ..._core.state.batch import Batch
 from ..._core.state.snapshots import format_id, parse_id
 from ..._core.tasks.slices import in_slices
-from ..._http.credentials import refuse_plaintext
-from ..._http.endpoint import Endpoint
+from ..._http.messages.credentials import refuse_plaintext
+from ..._http.messages.endpoint import Endpoint
 from ..._wire.values import encode_sliced
 from .cluster import Cluster
 from .copy import Held

@@ -8,7 +8,7 @@ import grpc
 import trio
 
 from ..._core.tasks.guard import Guard
-from ..._http.credentials import is_secret_name
+from ..._http.messages.credentials import is_secret_name
 from ..._routing.errors import ReplicaUnavailableError
 from ..._routing.replica import Replica
 from ..._routing.transport import Reply

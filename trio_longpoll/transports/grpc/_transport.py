@@ -10,7 +10,7 @@ import grpc
 import trio
 
 from ..._core.arguments import check_seconds
-from ..._http.credentials import hide_password, refuse_plaintext
+from ..._http.messages.credentials import hide_password, refuse_plaintext
 from ..._routing.replica import Replica, check_count
 from ..._routing.transport import StreamingConnection
 from .._background import Background

@@ -12,7 +12,7 @@ from urllib.parse import unquote
 import trio
 
 from ..._http.exchange import Exchange
-from ..._http.refusal import Refusal
+from ..._http.messages.refusal import Refusal
 from ._asyncio_apps import advice_for
 from ._names import App, Message, Scope, has_no_body
 from ._overrun import Overrun

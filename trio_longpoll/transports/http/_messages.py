@@ -5,8 +5,8 @@ from typing import TypeAlias, final
 
 import attrs
 
-from ..._http.credentials import hide_password, is_secret_name
-from ..._http.heads import header_lines, request_line
+from ..._http.messages.credentials import hide_password, is_secret_name
+from ..._http.messages.heads import header_lines, request_line
 
 HeadersLike: TypeAlias = (
     Mapping[str, str] | Mapping[bytes, bytes] | Iterable[tuple[str | bytes, str | bytes]]

@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterable
 from typing import final
 
-from ..._http.heads import find_header
-from ..._http.refusal import Refusal
+from ..._http.messages.heads import find_header
+from ..._http.messages.refusal import Refusal
 from .._admission import Admission
 from .._reports import Report, State
 from ._names import (

@@ -10,7 +10,7 @@ import trio
 
 from ..._core.arguments import check_seconds
 from ..._core.source import Source
-from ..._http.endpoint import Endpoint
+from ..._http.messages.endpoint import Endpoint
 from ..._http.server import ServerSettings, open_http_server
 from .._admission import Admission, gate_of
 from .._lifecycle import ServedReplica, describe, drain, open_served, serve_until_signal

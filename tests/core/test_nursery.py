@@ -39,6 +39,24 @@ async def test_of_two_errors_the_bodys_is_raised_and_the_other_logged(caplog):
     assert "from the task" in caplog.text
 
 
+async def test_the_error_that_is_raised_carries_every_other_and_its_own_context():
+    async def fail_at_the_end(error):
+        try:
+            await trio.sleep_forever()
+        finally:
+            raise error
+
+    raised, others = IndexError(), {KeyError(), OSError()}
+    raised.__context__ = context = ValueError()
+    with pytest.raises(IndexError):  # noqa: PT012
+        async with open_hidden_nursery(), open_hidden_nursery() as nursery:
+            for error in others:
+                nursery.start_soon(fail_at_the_end, error)
+            raise raised
+    assert set(raised.__context__.exceptions) == others
+    assert raised.__context__.__context__ is context
+
+
 @pytest.mark.parametrize("order", [KeyboardInterrupt, SystemExit])
 async def test_a_tasks_order_to_exit_comes_before_the_bodys_error(order, caplog):
     with pytest.raises(order):  # noqa: PT012

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 
 import trio
 
+from .._core.tasks.nursery import raise_together
 from .._routing.tasks.nesting import latest_call
 from ..transports._deadlines import deadline_is_for_opening
 from .jobs import Job, check_may_await, check_may_block, deadline_after
@@ -102,9 +103,9 @@ class RemoteBlock(Job[T]):
         if from_body is not None:
             from_body.__traceback__ = traceback  # Without the trio thread's frames.
         if failure is not None:
-            if not isinstance(from_body, KeyboardInterrupt | SystemExit):
-                raise failure
-            logger.error("a second failure, while %r ends the block", from_body, exc_info=failure)
+            if isinstance(from_body, KeyboardInterrupt | SystemExit):
+                raise_together([from_body, failure])
+            raise failure
 
     # For the trio thread
 

@@ -15,6 +15,7 @@ from typing import Generic, TypeVar
 
 import trio
 
+from .._core.tasks.nursery import is_cancellation
 from .._routing.tasks.nesting import Frame, latest_call
 from .portal import Flag, Portal
 
@@ -159,7 +160,7 @@ class Job(Generic[T]):
 
     def end(self, error: BaseException | None) -> None:
         # The job's scope catches the job's own cancellation, so one that escapes is the client's.
-        if error is not None and _is_cancellation(error):
+        if error is not None and is_cancellation(error):
             self.client_closed, error = True, _closed_error()
         self.error, self.scope = error, None
         self._announce_end()
@@ -191,9 +192,3 @@ def run_briefly(portal: Portal, function: Callable[[], T]) -> T:
 
 def _closed_error() -> trio.ClosedResourceError:
     return trio.ClosedResourceError("this client is closed: its block has ended")
-
-
-def _is_cancellation(error: BaseException) -> bool:
-    if isinstance(error, BaseExceptionGroup):
-        return all(map(_is_cancellation, error.exceptions))
-    return isinstance(error, trio.Cancelled)

@@ -1,6 +1,5 @@
 """The life of a router: its settings, its parts, and the order in which they close."""
 
-import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, closing
 from functools import partial
@@ -10,7 +9,7 @@ import trio
 
 from .._core.source import Source, backend_of
 from .._core.tasks.alarm import Alarm
-from .._core.tasks.nursery import open_hidden_nursery
+from .._core.tasks.nursery import is_cancellation, open_hidden_nursery, raise_together
 from .callbacks import check_callback
 from .calls.door import Door
 from .calls.placement import Placement
@@ -32,8 +31,6 @@ from .tasks.driver import Driver
 from .tasks.owner import Owner
 from .tasks.streams import Streams
 from .transport import StreamingTransport, Transport
-
-logger = logging.getLogger("trio_longpoll.router")
 
 RequestT = TypeVar("RequestT")
 ResponseT = TypeVar("ResponseT")
@@ -165,7 +162,7 @@ async def open_router(
     else:
         plain = check_policy(policy, "policy")
 
-    failure, alarm = FirstFailure(), Alarm()
+    failure, alarm = Failures(), Alarm()
     owner = Owner(failure.fail)
     table = Table(service, settings, trio.lowlevel.current_clock().current_time, alarm.ring_at)
     door = Door(Queue(Placement(table, policy, plain, failure.fail)))
@@ -206,35 +203,26 @@ async def _keep_time(door: Door, alarm: Alarm) -> NoReturn:
         alarm.ring_at(due)
 
 
-class FirstFailure:
-    """Owns the first exception of a policy or a callback, and ends the router's block with it.
+class Failures:
+    """Keeps the exceptions of policies and callbacks, and ends the router's block with them.
 
-    Those run on other tasks than the block. So ``fail`` cancels the block, and the exception is
-    raised as the router closes, by itself and not in a group.
+    Those run on other tasks than the block. So ``fail`` cancels the block, and the first exception
+    is raised as the router closes, by itself and not in a group.
     """
 
     def __init__(self) -> None:
         self.scope = trio.CancelScope()
-        self._failure: BaseException | None = None
+        self._errors: list[BaseException] = []
 
     def fail(self, error: BaseException) -> None:
-        if self._failure is None:
-            self._failure = error
+        if error not in self._errors:
+            self._errors.append(error)
             self.scope.cancel()
-        elif error is not self._failure:
-            logger.error("a second failure, while %r ends the block", self._failure, exc_info=error)
 
     def __enter__(self) -> None:
         pass
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        if self._failure is None or error is self._failure:
-            return
-        # Ctrl-C or an exit in a callback must not be lost to an error that it may have caused.
-        if (
-            error is None
-            or isinstance(error, trio.Cancelled)
-            or not isinstance(self._failure, Exception)
-        ):
-            raise self._failure
-        logger.error("a second failure, while %r ends the block", error, exc_info=self._failure)
+        if self._errors:
+            own = [] if error is None or is_cancellation(error) else [error]
+            raise_together(own + self._errors)

@@ -2,6 +2,7 @@
 
 import logging
 from types import TracebackType
+from typing import NoReturn
 
 import trio
 
@@ -14,7 +15,7 @@ class open_hidden_nursery:
     """Open a nursery whose tasks are cancelled when the block ends.
 
     An exception comes out as itself, not in a group. If several happen at once, one is raised
-    and the others are logged. An order to exit, such as Ctrl-C, comes first, then the body's.
+    and carries the others, as ``raise_together`` says. The body's comes before those of tasks.
     """
 
     # A server has one for each waiting caller, and a generator would take a kilobyte more.
@@ -38,32 +39,46 @@ class open_hidden_nursery:
         try:
             return bool(await self._manager.__aexit__(kind, from_body, traceback))
         except BaseExceptionGroup as group:
-            chosen = _choose(group, from_body)
-        context = chosen.__context__
+            errors = _failures(group, from_body)
         try:
-            raise chosen
+            raise_together(errors)
         finally:
-            chosen.__context__ = context
-            del chosen, context, from_body  # The traceback holds this frame: avoid a cycle.
+            del errors, from_body  # The traceback holds this frame: avoid a cycle.
 
 
-def _choose(
+def raise_together(errors: list[BaseException]) -> NoReturn:
+    """Raise the first order to exit, such as Ctrl-C, or else the first error.
+
+    Raising a group would defeat the caller's ``except AuthError``. So the others become its
+    ``__context__``, in a group. They are logged too, since whoever catches it may not look there.
+    """
+    errors.sort(key=lambda error: isinstance(error, Exception))
+    first = errors.pop(0)
+    context = first.__context__
+    if others := [error for error in errors if error is not first]:
+        group = BaseExceptionGroup("other failures at the same time", others)
+        logger.error("more has failed, while %r ends the block", first, exc_info=group)
+        group.__context__, context = context, group
+    try:
+        raise first
+    finally:
+        first.__context__ = context  # Raising has set it to what was being handled.
+        del first, context
+
+
+def _failures(
     group: BaseExceptionGroup[BaseException], from_body: BaseException | None
-) -> BaseException:
+) -> list[BaseException]:
     # Dropping a Cancelled for a real error is safe: the next checkpoint raises it again.
-    errors = [error for error in group.exceptions if not _is_cancellation(error)]
+    errors = [error for error in group.exceptions if not is_cancellation(error)]
     # In taking its own Cancelled out, trio copies any group that the body has raised.
     rest = [error for error in errors if _leaves(error) != _leaves(from_body)]
     if from_body is not None and len(rest) < len(errors):
         errors = [from_body, *rest]
-    errors.sort(key=lambda error: isinstance(error, Exception))
-    chosen, *others = errors or group.exceptions[:1]
-    for other in others:
-        logger.error("a second failure, while %r ends the block", chosen, exc_info=other)
-    return chosen
+    return errors or [group.exceptions[0]]
 
 
-def _is_cancellation(error: BaseException) -> bool:
+def is_cancellation(error: BaseException) -> bool:
     return all(isinstance(leaf, trio.Cancelled) for leaf in _leaves(error))
 
 

@@ -8,24 +8,17 @@ LONG_WORK = "tests/server/test_long_work.py"
 FAULTS = [
     Fault(
         "write to all streams in one step",
-        "_server/feeds/streams.py",
-        "while due and writes < WRITES_PER_TURN:",
-        "while due:",
-        STREAMS,
-    ),
-    Fault(
-        "send a heartbeat in the middle of an event",
-        "_server/feeds/streams.py",
-        "if stream.outbox is None and not stream.parked:",
-        "if True:",
-        STREAMS,
+        "_http/sockets/reactor.py",
+        "min(len(self._steps), BURST)",
+        "len(self._steps)",
+        "tests/server/test_streams.py tests/server/test_listening.py",
     ),
     Fault(
         "keep a stream that has stopped reading",
-        "_server/feeds/streams.py",
-        "for silent in (self._stalls, self._pings):",
-        "for silent in (self._pings,):",
-        STREAMS,
+        "_http/sockets/wire.py",
+        'self.fail("the peer has stopped reading")',
+        "pass",
+        "tests/server/test_streams.py tests/server/test_listening.py",
     ),
     Fault(
         "let every request overdraw the budget",

@@ -40,7 +40,7 @@ class Server:
     @property
     def port(self) -> int:
         """The port that it listens on."""
-        return self._http.messages.endpoint.port
+        return self._http.endpoint.port
 
 
 @asynccontextmanager

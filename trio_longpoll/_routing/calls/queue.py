@@ -280,7 +280,7 @@ class Queue:
         lane = call.lane
         if call.error is not None or (member := self.placement.choose(call, lane.pool)) is None:
             return call.error is not None
-        if member.slots.taken + 1 > member.slots.proven and self._has_a_busier_rival(lane):
+        if member.slots.proven < math.inf and _is_spared_a_try(lane, member):
             return False
         call.attempt = attempt = self.take(call, member, lane.pool, now)
         lane.running += 1
@@ -289,11 +289,6 @@ class Queue:
             member.last_caller, member.shared_at = lane, now if member.last_caller else -math.inf
         attempt.is_of_a_flood = 4 * lane.running > 3 * lane.pool.in_flight
         return True
-
-    def _has_a_busier_rival(self, own: Lane) -> bool:
-        """A slot that the replica may well refuse is left to a tenant that has more."""
-        lanes = self._lanes.values()
-        return any(each.pool is own.pool and each.running > own.running + 1 for each in lanes)
 
     def _serve(self, lanes: Iterable[Lane], now: float, member: Member | None = None) -> None:
         """Offer slots to the calls of these lanes, in turn: until a member is full, or to all."""
@@ -362,6 +357,14 @@ class Queue:
         elif settings.fail_fast and (hopeless_at := lane.hopeless_at(call)) <= now + REVIEW_SECONDS:
             self.table.timers.at(hopeless_at, partial(self._shed, call, _NO_TIME))
         self._review_at = min(self._review_at, max(give_up_at, now), now + REVIEW_SECONDS)
+
+
+def _is_spared_a_try(lane: Lane, member: Member) -> bool:
+    """A slot that the replica may well refuse is left to a tenant that holds more."""
+    pool = lane.pool
+    if pool.busiest is None or lane.running > pool.busiest.running:
+        pool.busiest = lane
+    return member.slots.taken + 1 > member.slots.proven and pool.busiest.running > lane.running + 1
 
 
 def _key_of(lane: Lane) -> tuple[Pool, str | None, int]:

@@ -1,5 +1,7 @@
 """A pool: the replicas that can do the same work."""
 
+from typing import Any
+
 import attrs
 
 from ..policies.roster import Roster
@@ -28,6 +30,8 @@ class Pool:
     candidates: Roster = attrs.Factory(lambda self: self.healthy, takes_self=True)
     history: History = attrs.Factory(History)
     leavers: Leavers = attrs.Factory(Leavers)
+    #: The lane that held most slots when last seen, while a replica sheds. It is the queue's.
+    busiest: Any = None
     in_flight: int = 0
     #: How many attempts have begun.
     started: int = 0

@@ -51,6 +51,7 @@ async def run_drill(directory, seconds, seed, at_once=2):
                 problems += await recover(fleet, load)
                 watching.cancel_scope.cancel()
             stop.set()
+        problems += await judge_slots(fleet["server-0"])
         problems += judge_programs(fleet)
     problems += judge_calls(load.calls, faults, (directory / "ledger").read_text().split())
     for name, sign, before, after in vitals.lowest():
@@ -86,6 +87,19 @@ async def read_status(server):
     services = response.json()["services"] if response.is_success else []
     rows = [row for service in services for row in service["replicas"]]
     return {row["id"]: (row["state"], row["routers"], row["address"]) for row in rows}
+
+
+async def judge_slots(server):
+    """Once the load has ended, the gateways must report that they hold nothing."""
+    held = None
+    async with open_http(RECOVERY) as http:
+        with trio.move_on_after(RECOVERY):
+            while held != (0, 0):
+                await trio.sleep(1)
+                [service] = (await http.get(f"{server.url}/v1/status")).json()["services"]
+                held = service["in_flight"], service["queued"]
+            return []
+    return [f"with no load, the calls in flight and waiting are {held}"]
 
 
 def judge_programs(fleet):

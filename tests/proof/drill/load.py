@@ -1,6 +1,7 @@
 """Steady requests to the gateways, at a rate that does not fall when answers are late."""
 
 import itertools
+import random
 
 import attrs
 import httpx
@@ -10,6 +11,9 @@ from .fleet import open_http
 from .replica import CHUNKS
 
 RATE = 40
+TENANTS = 7
+#: One caller in so many presses Stop, within the time that a stream takes.
+STOPS, STOP_SECONDS = 5, 0.3
 
 #: After a pause, hundreds of our idle connections would hide the gateway's own descriptors.
 MAX_IDLE = 8
@@ -71,15 +75,19 @@ class Load:
         try:
             # A caller that loses a gateway tries the other, and then the first again: one fault
             # may have ended, and the next begun, while it waited.
-            for turn in range(3):
-                if await self._attempt(http, call, self._gateways[(number + turn) % 2]):
-                    break
+            with trio.CancelScope() as stop:
+                if not number % STOPS:
+                    stop.deadline = call.began + random.uniform(0, STOP_SECONDS)
+                for turn in range(3):
+                    if await self._attempt(http, call, self._gateways[(number + turn) % 2]):
+                        break
         finally:
             self._idle.append(http)
         if len(self._idle) > MAX_IDLE:
             await self._idle.pop(0).aclose()
         call.ended = trio.current_time()
-        self.calls.append(call)
+        if not stop.cancelled_caught:
+            self.calls.append(call)
 
     async def _attempt(self, http, call, gateway):
         """Note the outcome in the call, and return whether it is final."""
@@ -87,8 +95,9 @@ class Load:
         url = f"{gateway.url}{call.path}?{call.number}"
         body = (b"%d," % call.number * call.size)[: call.size]
         idempotent = call.method != "POST"
+        headers = {"tenant": f"tenant-{call.number % TENANTS}"}
         try:
-            async with http.stream(call.method, url, content=body) as response:
+            async with http.stream(call.method, url, content=body, headers=headers) as response:
                 call.replica = response.headers.get("replica", "")
                 await response.aread()
         except httpx.TransportError as error:

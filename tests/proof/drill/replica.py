@@ -12,6 +12,9 @@ from trio_longpoll.transports.http import serve_replica
 
 CHUNKS = 5
 
+#: Its record says nothing of these. Further requests wait, and are run even if abandoned.
+_workers = anyio.Semaphore(4)
+
 
 def note(number):
     with open(os.environ["DRILL_LEDGER"], "ab") as ledger:
@@ -34,7 +37,9 @@ async def app(scope, receive, send):
     if scope["method"] == "POST":
         note(number)
     if scope["path"] != "/health":
-        await anyio.sleep(0.05)
+        with anyio.CancelScope(shield=True):
+            async with _workers:
+                await anyio.sleep(0.05)
     headers = [(b"replica", os.environ["DRILL_NAME"].encode()), (b"pid", b"%d" % os.getpid())]
     await send({"type": "http.response.start", "status": 200, "headers": headers})
     if scope["path"] == "/stream":

@@ -14,6 +14,7 @@ import sys
 from pathlib import Path
 
 import attrs
+import pytest
 import trio
 
 import trio_longpoll
@@ -114,9 +115,32 @@ def test_names_signatures_flags_and_routes_are_as_pinned():
 
 
 def test_importing_the_package_imports_no_extra():
-    program = "import sys, trio_longpoll, trio_longpoll.transports.http; print(*sys.modules)"
+    program = (
+        "from trio_longpoll import *; import sys, trio_longpoll.transports.http; "
+        "print(*sys.modules)"
+    )
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     assert not {"grpc", "prometheus_client", "opentelemetry", "pytest", "google"} & set(loaded)
+
+
+@pytest.mark.parametrize(
+    ("name", "unused"),
+    [
+        ("open_host", {"_client", "_gateway", "_http", "_routing", "_server"}),
+        ("open_client", {"_gateway", "_routing", "_server", "_stores"}),
+        ("open_router", {"_client", "_gateway", "_server", "_stores"}),
+        ("blocking", {"_gateway", "_server", "_stores"}),
+    ],
+)
+def test_a_program_loads_only_the_parts_that_it_uses(name, unused):
+    program = f"import sys; from trio_longpoll import {name}; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    assert not {f"trio_longpoll.{part}" for part in unused} & set(loaded)
+
+
+def test_errors_are_named_as_users_import_them():
+    errors = [name for name in trio_longpoll.__all__ if name.endswith("Error")]
+    assert {getattr(trio_longpoll, name).__module__ for name in errors} == {"trio_longpoll"}
 
 
 if __name__ == "__main__":

@@ -1,15 +1,25 @@
 """The errors of sources."""
 
 from collections.abc import Iterable
-from typing import Self
+from typing import Self, TypeVar
 
 _NOT_EXPECTED = "did not have the expected snapshot id; get the current state and try again"
 
+ErrorT = TypeVar("ErrorT", bound=type[Exception])
 
+
+def public(error: ErrorT) -> ErrorT:
+    """Have tracebacks and pickles name an error as users import it."""
+    error.__module__ = "trio_longpoll"
+    return error
+
+
+@public
 class LongPollError(Exception):
     """The base of this library's own errors."""
 
 
+@public
 class ConflictError(LongPollError):
     """A publish's ``expect`` did not hold, or a rollback's keys have changed. Nothing was applied.
 
@@ -28,6 +38,7 @@ class ConflictError(LongPollError):
         return type(self), (self.keys, self._problem)
 
 
+@public
 class HistoryError(LongPollError):
     """The history lacks what was asked for, so nothing was applied.
 
@@ -35,6 +46,7 @@ class HistoryError(LongPollError):
     """
 
 
+@public
 class LeaseLostError(LongPollError):
     """The lease has ended or expired, and its keys are gone."""
 
@@ -45,6 +57,7 @@ def lease_lost(lease_id: str) -> LeaseLostError:
     )
 
 
+@public
 class SourceUnavailableError(LongPollError):
     """The source could not be reached, or could not do the work.
 
@@ -58,9 +71,11 @@ class SourceUnavailableError(LongPollError):
         self.maybe_applied = maybe_applied
 
 
+@public
 class AuthError(LongPollError):
     """The credentials are missing or wrong, or do not allow this call."""
 
 
+@public
 class LimitError(LongPollError):
     """The call goes past a limit, which the message names. Nothing was applied."""

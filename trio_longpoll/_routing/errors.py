@@ -3,9 +3,10 @@
 from functools import partial
 from typing import Any
 
-from .._core.errors import LongPollError
+from .._core.errors import LongPollError, public
 
 
+@public
 class ReplicaBusyError(LongPollError):
     """A replica refused a request without starting it, so any other replica may be given it.
 
@@ -24,6 +25,7 @@ class ReplicaBusyError(LongPollError):
         return partial(type(self), draining=self.draining), (self.queue_length,)
 
 
+@public
 class ReplicaUnavailableError(LongPollError):
     """A replica could not be reached, or the connection to it was lost.
 
@@ -36,10 +38,12 @@ class ReplicaUnavailableError(LongPollError):
         self.maybe_ran = maybe_ran
 
 
+@public
 class ReplicaDiedError(LongPollError):
     """A replica is gone for good. The router drops it until it is published anew."""
 
 
+@public
 class NoReplicaError(LongPollError):
     """No replica could take a call for ``no_replica_timeout``. The message says why.
 
@@ -50,6 +54,7 @@ class NoReplicaError(LongPollError):
     cause = "no replica is usable"
 
 
+@public
 class BackPressureError(LongPollError):
     """A call was turned away while it waited for a slot, or instead of waiting.
 
@@ -59,5 +64,6 @@ class BackPressureError(LongPollError):
     """
 
 
+@public
 class CallCancelledError(LongPollError):
     """A submitted call was cancelled, by its ``cancel`` or by the closing of its router."""

@@ -1,8 +1,9 @@
 """The error of stored sources."""
 
-from .._core.errors import LongPollError
+from .._core.errors import LongPollError, public
 
 
+@public
 class StoreError(LongPollError):
     """A SQLite file or an etcd namespace cannot be used, and trying again will not help.
 

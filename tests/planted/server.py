@@ -22,16 +22,23 @@ FAULTS = [
     ),
     Fault(
         "let every request overdraw the budget",
-        "_server/requests/budget.py",
-        "if self._overdrawn not in (None, claim):",
+        "_http/budget.py",
+        "if len(self._overdrawn) >= self._overdrafts:",
         "if False:",
         BUDGET,
     ),
     Fault(
-        "make small requests wait for the budget",
+        "let one slow upload hold up the others",
         "_server/requests/body.py",
-        "if size > FREE_BYTES:",
-        "if True:",
+        "OVERDRAFTS = 2",
+        "OVERDRAFTS = 1",
+        BUDGET,
+    ),
+    Fault(
+        "make small requests wait for the budget",
+        "_http/budget.py",
+        "if size <= FREE_BYTES:",
+        "if False:",
         BUDGET,
     ),
     Fault(

@@ -37,8 +37,9 @@ async def slow_store(host, monkeypatch):
 
 @asynccontextmanager
 async def budget_held(url):
-    """An uploader that has gone past a budget of a megabyte, and then sends no more."""
-    async with open_raw(url, head(len(VALUE)) + VALUE[:-1]) as link:
+    """Two uploaders that have gone past a budget of a megabyte, and then send no more."""
+    almost = head(len(VALUE)) + VALUE[:-1]
+    async with open_raw(url, almost) as link, open_raw(url, almost):
         await wait_all_tasks_blocked()
         yield link
 
@@ -101,6 +102,21 @@ async def test_a_stalled_uploader_loses_the_budget_and_the_wait_is_not_held_agai
         assert b" 408 " in await read_until(stalled, b"request_timeout")
 
 
+async def test_one_slow_upload_makes_no_other_large_write_wait(network, host):
+    """With the default limits, a burst can leave a slow upload past the budget."""
+    almost = b" " * (50 * MB)
+    async with open_server(host) as server, AsyncExitStack() as stack:
+        links = []
+        for _ in range(3):
+            links.append(await stack.enter_async_context(open_raw(server.url, head(60 * MB))))
+            await links[-1].send_all(almost)
+            await wait_all_tasks_blocked()
+        for link in links[:2]:  # These two are quick, and the last is the slow one.
+            await link.send_all(b" " * (10 * MB - 1) + b"1")
+            assert b" 200 " in await read_until(link, b"}\n")
+        assert trio.current_time() == 0
+
+
 async def test_a_caller_holds_only_what_it_has_sent(network, host):
     limits = Limits(max_buffered_bytes=MB)
     async with open_server(host, limits=limits) as server, AsyncExitStack() as stack:
@@ -114,10 +130,10 @@ async def test_a_caller_holds_only_what_it_has_sent(network, host):
 async def test_shorter_bodies_go_first(network, host, slow_store):
     limits = Limits(max_buffered_bytes=1)
     async with open_server(host, limits=limits) as server, trio.open_nursery() as nursery:
-        for size in (900_000, 800_000, 700_000, 100_000):
+        for size in (900_000, 900_000, 800_000, 700_000, 100_000):
             nursery.start_soon(ask, server.url, "PUT", "/v1/keys/a", "x" * (size - 2))
             await wait_all_tasks_blocked()
-    assert slow_store == [900_000, 100_000, 700_000, 800_000]
+    assert slow_store == [900_000, 900_000, 100_000, 700_000, 800_000]
 
 
 async def test_a_waiting_poll_holds_none_of_the_budget(network, host, nursery):

@@ -1,10 +1,10 @@
 """A request's body: held whole if it is small or must be read, and else passed on as it comes."""
 
-from collections import Counter
 from collections.abc import Hashable
 
 import attrs
 
+from .._http.budget import BodyBudget, Claim
 from .._http.machines.client import Client
 from .._http.machines.server import Request
 from .._http.messages.smuggling import is_risky_upload
@@ -29,55 +29,34 @@ def take_part(request: Request) -> bytes:
     return request.take_body()
 
 
-@attrs.define
-class BufferBudget:
-    """The bytes in large bodies that are held whole, by whose they are."""
-
-    limit: int
-    held: int = 0
-    by_owner: Counter[Hashable] = attrs.Factory(Counter)
-
-
 @attrs.define(eq=False)
 class Gathering:
     """A body that is read whole and has not come in one piece, and its share of the budget."""
 
-    budget: BufferBudget
+    budget: BodyBudget
     limit: int
     limit_name: str
     data: bytearray = attrs.Factory(bytearray)
-    _charged: int = 0
-    _owner: Hashable = None
+    _claim: Claim = attrs.Factory(Claim)
 
     def add(self, part: bytes) -> None:
         self.data += part
         size, budget = len(self.data), self.budget
         if size > self.limit:
             raise too_large(self.limit, self.limit_name)
-        # Small bodies are bounded by the number of connections, and are never turned away.
-        if size > SMALL_BYTES:
+        if not budget.grow(self._claim, size):
             if size > budget.limit:
                 raise too_large(budget.limit, _BUDGET)
-            budget.held += size - self._charged
-            self._charged = size
-            if budget.held > budget.limit:
-                detail = f"other bodies fill the {budget.limit} bytes of {_BUDGET}"
-                raise GatewayError(503, "overloaded", detail)
+            detail = f"other bodies fill the {budget.limit} bytes of {_BUDGET}"
+            raise GatewayError(503, "overloaded", detail)
 
     def assign_to(self, owner: Hashable) -> None:
-        """Raise GatewayError if this owner has its share, which always leaves others some room."""
-        budget = self.budget
-        if self._charged:
-            if budget.by_owner[owner] > 3 * (budget.limit - budget.held):
-                detail = f"other bodies for this model fill its share of {_BUDGET}"
-                raise GatewayError(503, "overloaded", detail)
-            self._owner = owner
-            budget.by_owner[owner] += self._charged
+        if not self.budget.assign(self._claim, owner):
+            detail = f"other bodies for this model fill its share of {_BUDGET}"
+            raise GatewayError(503, "overloaded", detail)
 
     def drop(self) -> None:
-        self.budget.by_owner -= Counter({self._owner: self._charged})
-        self.budget.held -= self._charged
-        self._charged = 0
+        self.budget.release(self._claim)
 
 
 _BUDGET = "max_buffered_bytes"

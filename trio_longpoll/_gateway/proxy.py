@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from hashlib import sha256
 from typing import Any
 
+from .._http.budget import BodyBudget
 from .._http.machines.server import Request
 from .._http.messages.heads import Headers
 from .._routing.calls import tracing
@@ -15,7 +16,7 @@ from .._routing.calls.door import Door
 from .._routing.router import Router, door_of
 from ..transports.http._messages import parsed_headers
 from . import cors, openai_api
-from .bodies import SMALL_BYTES, BufferBudget, Gathering, take_part, too_large
+from .bodies import SMALL_BYTES, Gathering, take_part, too_large
 from .errors import GatewayError
 from .headers import APIKeys, HeaderRules, count_down_max_forwards, stated_patience
 from .monitoring import HEALTH_PATH, Monitoring
@@ -45,7 +46,7 @@ class Proxy:
     ) -> None:
         self.routes, self.settings, self.keys, self.rules = routes, settings, keys, rules
         self.doors = {service: door_of(each) for service, each in routers.items()}
-        self.budget = BufferBudget(settings.max_buffered_bytes)
+        self.budget = BodyBudget(settings.max_buffered_bytes)
         self.statuses = defaultdict[int, int](int)
         self.errors = defaultdict[str, int](int)
         self._monitoring = Monitoring(routers, keys, rules, self.statuses, self.errors)

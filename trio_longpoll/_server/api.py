@@ -15,6 +15,7 @@ from .._core.errors import (
     SourceUnavailableError,
 )
 from .._core.source import Source, backend_of
+from .._http.budget import BodyBudget
 from .._http.messages.refusal import Refusal
 from .._wire.limits import Limits
 from .._wire.values import BadJSONError, encode_value
@@ -22,7 +23,7 @@ from .access.grants import Grants, narrowed
 from .feeds.response import asks_for_stream, send_empty_stream
 from .feeds.streams import EventStreams
 from .requests.authorizer import WRITING, Authorizer, Right
-from .requests.budget import MemoryBudget
+from .requests.body import OVERDRAFTS
 from .requests.call import RouteCall
 from .requests.exchange import AnyExchange
 from .requests.progress import showing_progress
@@ -60,7 +61,7 @@ class StateAPI:
         backend.hub.guard.check()
         self.limits = limits or Limits()
         self._authorizer = authorizer
-        self._budget = MemoryBudget(self.limits)
+        self._budget = BodyBudget(self.limits.max_buffered_bytes, OVERDRAFTS)
         heartbeat = check_seconds(heartbeat, "heartbeat")
         self._listening = listening = Listening(backend, self.limits, heartbeat, streams)
         publishing = Publishing(backend, self.limits)

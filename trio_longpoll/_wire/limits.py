@@ -44,7 +44,7 @@ class Limits:
         max_leases: Live leases granted through one server.
         max_lease_ttl: The longest ttl of a lease, in seconds.
         request_timeout: Seconds that a caller gets to send a request's head, and again its body.
-        max_buffered_bytes: The bodies of large requests that are in memory at once. One request
+        max_buffered_bytes: The bodies of large requests that are in memory at once. Two requests
             at a time may go past it, and the others wait their turn. Bodies of up to 64 KiB are
             not counted, and never wait.
         max_queued_requests: How many requests may wait for that turn. ``None`` is any number.

@@ -2,14 +2,22 @@
 
 import trio
 
+from ..._http.budget import BodyBudget, Claim
 from ..._http.messages.refusal import Refusal
-from ..._wire.limits import Limits, past_limit
-from .budget import FREE_BYTES, Claim, MemoryBudget
+from ..._wire.limits import MIB, Limits, past_limit
 from .exchange import AnyExchange
+
+#: How many requests may read on when the budget is spent. If only one could, a slow sender in that
+#: place would hold up every other.
+OVERDRAFTS = 2
+
+#: Shorter bodies go first, but a body lets others overtake it for only a second per this many
+#: bytes of its length, so none starves.
+BYTES_PER_SECOND_OF_YIELDING = 4 * MIB
 
 
 async def read_body(
-    exchange: AnyExchange, limits: Limits, budget: MemoryBudget, claim: Claim
+    exchange: AnyExchange, limits: Limits, budget: BodyBudget, claim: Claim
 ) -> bytes:
     """Read a body of any length, charging it to a claim."""
     chunks = []
@@ -20,11 +28,24 @@ async def read_body(
             size += len(chunk)
             if size > limits.max_request_bytes:
                 raise past_limit(f"the body has {size} bytes or more", "max_request_bytes", limits)
-            if size > FREE_BYTES:
+            if not budget.grow(claim, size):
+                most = limits.max_queued_requests
+                # A request that has been let into the queue once is never refused.
+                if claim.granted is None and most is not None and len(budget.waiting) >= most:
+                    raise _queue_is_full(limits)
                 # The wait for room is not the caller's fault, so its clock stops meanwhile.
                 left = timer.deadline - trio.current_time()
                 timer.deadline = float("inf")
-                await budget.grow(claim, size - claim.held)
+                await budget.wait_to_grow(claim, size)
                 timer.deadline = trio.current_time() + left
         return b"".join(chunks)
     raise Refusal(408, f"the body took longer than {limits.request_timeout:g} s (request_timeout)")
+
+
+def _queue_is_full(limits: Limits) -> Refusal:
+    what = (
+        f"large requests fill the {limits.max_buffered_bytes} bytes of max_buffered_bytes, "
+        "and one more would have to wait"
+    )
+    error = past_limit(what, "max_queued_requests", limits)
+    return Refusal(503, f"{error}; try again later", [(b"retry-after", b"1")], code="limit")

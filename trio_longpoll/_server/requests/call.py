@@ -4,7 +4,10 @@ from collections.abc import Mapping
 from typing import TypeVar
 from urllib.parse import unquote_plus, unquote_to_bytes
 
+import trio
+
 from ..._core.tasks.slices import take_turn
+from ..._http.budget import FREE_BYTES, BodyBudget, Claim
 from ..._http.messages.heads import Headers
 from ..._http.messages.refusal import Refusal
 from ..._http.sockets.wire import Bytes
@@ -12,8 +15,7 @@ from ..._wire.limits import Limits, past_limit
 from ..._wire.messages import JSON, PROGRESS_OPTION
 from ..._wire.values import BadJSONError, TooManyItemsError, decode, decode_sliced, encode
 from ..access.callers import NOBODY, Caller
-from .body import read_body
-from .budget import FREE_BYTES, Claim, MemoryBudget
+from .body import BYTES_PER_SECOND_OF_YIELDING, read_body
 from .exchange import AnyExchange
 
 T = TypeVar("T")
@@ -39,7 +41,7 @@ class RouteCall:
         "tail",
     )
 
-    def __init__(self, exchange: AnyExchange, limits: Limits, budget: MemoryBudget) -> None:
+    def __init__(self, exchange: AnyExchange, limits: Limits, budget: BodyBudget) -> None:
         self.exchange = exchange
         #: Who is calling. It is set once the route's right has been checked.
         self.caller: Caller = NOBODY
@@ -115,7 +117,7 @@ class RouteCall:
         elif length > limits.max_request_bytes and b"content-length" in self._headers:
             raise past_limit(f"the body has {length:.0f} bytes", "max_request_bytes", limits)
         else:
-            self._claim = self._budget.claim(length)
+            self._claim = Claim(trio.current_time() + length / BYTES_PER_SECOND_OF_YIELDING)
             body = await read_body(exchange, limits, self._budget, self._claim)
         if not body or body.isspace():
             raise BadJSONError("it is empty")

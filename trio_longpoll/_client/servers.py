@@ -11,6 +11,7 @@ import trio
 from .._core.errors import LimitError, SourceUnavailableError
 from .._core.tasks.nursery import open_hidden_nursery
 from .._http.failover import Failover, Turn
+from .._http.messages.bearer import encode_token
 from .._http.messages.credentials import refuse_plaintext
 from .._http.messages.endpoint import Endpoint
 from .._http.messages.heads import Headers
@@ -18,7 +19,6 @@ from .._http.pool import Connection, ConnectionFailedError, Pool, ResponseTooLar
 from .._wire.batches import decode_batch
 from .._wire.events import batch_too_large
 from .._wire.messages import JSON, PROGRESS_OPTION, ListenRequest
-from .._wire.tokens import encode_token
 from .._wire.values import BadJSONError, decode, encode
 from .replies import MAX_REPLY_BYTES, FullError, read_error
 
@@ -132,7 +132,8 @@ class Servers:
         if ssl_context is not None and not any(endpoint.tls for endpoint in endpoints):
             raise ValueError("an ssl_context is given, but no URL starts with https://")
         headers = [(b"content-type", JSON), (b"user-agent", b"trio-longpoll")]
-        if (secret := encode_token(token, "token")) is not None:
+        if token is not None:
+            secret = encode_token(token, "token")
             for each in endpoints:
                 refuse_plaintext(
                     "the token", each.host, tls=each.tls, allow_plaintext=allow_plaintext

@@ -2,14 +2,13 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from hashlib import sha256
 
 from .._http.machines.client import Client, ConnectionFailedError
 from .._http.machines.server import Request
+from .._http.messages.bearer import CHALLENGE, digest_of, encode_token, offered_digest
 from .._http.messages.heads import HOP_BY_HOP, Headers, end_to_end, find_header
 from .._http.messages.hosts import cannot_be_rebound
 from .._http.messages.origins import Origins
-from .._wire.tokens import encode_token
 from ..transports.http._names import REPORT_HEADER, TOKEN_HEADER
 from .errors import GatewayError
 
@@ -62,7 +61,7 @@ class HeaderRules:
         self._good_host = b""
         self._trust_forwarded = trust_forwarded
         self._rewrite_host = rewrite_host
-        key = encode_token(replica_api_key, "replica_api_key")
+        key = None if replica_api_key is None else encode_token(replica_api_key, "replica_api_key")
         self._authorization = b"" if key is None else b"authorization: Bearer %b\r\n" % key
         self._dropped = _FRAMING | _REWRITTEN
         if not trust_forwarded:
@@ -190,22 +189,15 @@ class APIKeys:
     def __init__(self, keys: Iterable[str]) -> None:
         if isinstance(keys, str | bytes):
             raise TypeError("api_keys must be a list of keys, even if there is only one")
-        # Only digests are compared, so the time that it takes says nothing about a key.
-        self._digests = {_digest(key) for key in keys}
+        self._digests = {digest_of(key, "an API key") for key in keys}
         self.required = bool(self._digests)
 
     def check(self, headers: Headers) -> None:
-        scheme, _, key = (find_header(headers, b"authorization") or b"").partition(b" ")
-        if scheme.lower() != b"bearer":
+        offered = offered_digest(find_header(headers, b"authorization") or b"")
+        if offered is None:
             detail = "an API key is needed: send `Authorization: Bearer KEY`"
-        elif sha256(key.strip()).digest() not in self._digests:
+        elif offered not in self._digests:
             detail = "the API key is not one of this gateway's"
         else:
             return
-        raise GatewayError(401, "invalid_api_key", detail, [(b"www-authenticate", b"Bearer")])
-
-
-def _digest(key: str) -> bytes:
-    if (encoded := encode_token(key, "an API key")) is None:
-        raise TypeError("an API key must be a string, not None")
-    return sha256(encoded).digest()
+        raise GatewayError(401, "invalid_api_key", detail, CHALLENGE)

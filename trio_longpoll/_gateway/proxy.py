@@ -10,12 +10,13 @@ from typing import Any
 from .._http.budget import BodyBudget
 from .._http.machines.server import Request
 from .._http.messages.heads import Headers
+from .._http.messages.origins import permission, preflight_method, readable_by
 from .._routing.calls import tracing
 from .._routing.calls.call import CallSpec
 from .._routing.calls.door import Door
 from .._routing.router import Router, door_of
 from ..transports.http._messages import parsed_headers
-from . import cors, openai_api
+from . import openai_api
 from .bodies import SMALL_BYTES, Gathering, take_part, too_large
 from .errors import GatewayError
 from .headers import APIKeys, HeaderRules, count_down_max_forwards, stated_patience
@@ -92,8 +93,9 @@ class Passage:
         if not proxy.keys.required:
             if b"origin" in request.named:
                 proxy.rules.check_origin(request.headers)
-        elif (permission := cors.answer_to_preflight(request)) is not None:
-            return self._answer(204, permission, is_readable=False)
+        elif method := preflight_method(request.method, request.headers):
+            # It has no key, so it must not reach a replica. The request that follows needs one.
+            return self._answer(204, permission(request.headers, method))
         else:
             proxy.keys.check(request.headers)
         if request.method in ("OPTIONS", "TRACE") and _is_last_hop(request):
@@ -204,21 +206,15 @@ class Passage:
         if proxy.settings.access_log:
             self._log(code)
 
-    def _answer(
-        self, status: int, headers: Headers, body: bytes = b"", *, is_readable: bool = True
-    ) -> None:
-        self._send(status, headers, body, is_readable)
+    def _answer(self, status: int, headers: Headers, body: bytes = b"") -> None:
+        self._send(status, headers, body)
         self.end()
 
-    def _send(self, status: int, headers: Headers, body: bytes, is_readable: bool = True) -> None:
+    def _send(self, status: int, headers: Headers, body: bytes) -> None:
         """Send a response of the gateway's own."""
         proxy, origin = self._proxy, self.request.named.get(b"origin")
-        if (
-            origin
-            and is_readable
-            and (proxy.keys.required or origin.decode("latin-1") in proxy.rules.origins)
-        ):
-            headers = [*headers, *cors.READABLE]
+        if origin and (proxy.keys.required or origin.decode("latin-1") in proxy.rules.origins):
+            headers = [*headers, *readable_by(b"*")]
         self.status, self.sent_bytes = status, len(body)
         self.request.answer(status, headers, body)
 

@@ -1,11 +1,16 @@
-"""Which web pages may call a server.
+"""Which web pages may call a server, and the headers that tell a browser so (CORS).
 
 A browser lends any page the network access of its machine, and marks the page's requests with an
 ``Origin`` header. So a server that asks for no credentials must refuse the origins that it does
 not know.
+
+Before a browser sends a token to another origin, it asks for permission with an OPTIONS request,
+the *preflight*, which never has the token. Cookies are never allowed.
 """
 
 from collections.abc import Iterable
+
+from .heads import Headers, find_header
 
 
 class Origins:
@@ -24,6 +29,30 @@ class Origins:
         if origin in self or origin.partition("://")[2] == host.lower():
             return None
         return f"pages from {origin!r} may not call; add it to allow_origins (--allow-origin)"
+
+
+def readable_by(origin: bytes, exposed: bytes = b"*") -> Headers:
+    """The headers that let a page read a response."""
+    return (b"access-control-allow-origin", origin), (b"access-control-expose-headers", exposed)
+
+
+def preflight_method(method: str, headers: Headers) -> bytes | None:
+    """The method that a preflight asks about, or None if this request is not one."""
+    if method != "OPTIONS" or find_header(headers, b"authorization") is not None:
+        return None
+    return find_header(headers, b"origin") and find_header(
+        headers, b"access-control-request-method"
+    )
+
+
+def permission(preflight: Headers, methods: bytes) -> Headers:
+    """The answer to a preflight. A browser heeds it only if ``readable_by`` names its page."""
+    names = find_header(preflight, b"access-control-request-headers") or b"authorization"
+    return (
+        (b"access-control-allow-methods", methods),
+        (b"access-control-allow-headers", names),
+        (b"access-control-max-age", b"600"),
+    )
 
 
 def _check_origin(origin: str) -> str:

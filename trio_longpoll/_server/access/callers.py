@@ -10,6 +10,7 @@ from ..._core.backend import Backend
 from ..._core.errors import lease_lost
 from ..._core.publish import Publish
 from ..._core.tasks.slices import in_slices
+from ..._http.messages.bearer import CHALLENGE
 from ..._http.messages.refusal import Refusal
 from ..._routing.operating.status import REPORTS
 from ..._wire.messages import FORBIDDEN
@@ -159,7 +160,7 @@ class NamedCaller(Caller):
 
 
 def unauthorized(detail: str) -> Refusal:
-    return Refusal(401, detail, [(b"www-authenticate", b"Bearer")])
+    return Refusal(401, detail, CHALLENGE)
 
 
 class Forbidden(Refusal):

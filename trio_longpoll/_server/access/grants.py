@@ -11,7 +11,7 @@ from hashlib import sha256
 
 import attrs
 
-from ..._wire.tokens import encode_token
+from ..._http.messages.bearer import digest_of
 from .holders import HOLDERS
 from .scope import ALL, NOTHING, Scope
 
@@ -30,10 +30,6 @@ class Grant:
 
 #: Grants by the SHA-256 digest of their tokens, which are themselves never kept.
 Grants = Mapping[bytes, Grant]
-
-
-def digest_of(token: bytes) -> bytes:
-    return sha256(token).digest()
 
 
 def narrowed(before: Grants, after: Grants) -> set[bytes]:
@@ -97,14 +93,14 @@ def _read_digest(name: str, fields: Mapping[str, object]) -> bytes:
     token, hashed = fields.get("token"), fields.get("token_sha256")
     if (token is None) == (hashed is None):
         raise ValueError(f"{name!r} needs either token or token_sha256, and not both")
-    if (encoded := encode_token(token, f"the token of {name!r}")) is not None:
-        return digest_of(encoded)
+    if token is not None:
+        return digest_of(token, f"the token of {name!r}")
     if not isinstance(hashed, str) or not re.fullmatch("[0-9a-fA-F]{64}", hashed):
         raise ValueError(
             f"the token_sha256 of {name!r} must be 64 hex digits, "
             'as `printf %s "$TOKEN" | sha256sum` prints them'
         )
-    if bytes.fromhex(hashed) == digest_of(b""):
+    if bytes.fromhex(hashed) == sha256(b"").digest():
         raise ValueError(f"the token_sha256 of {name!r} is that of an empty token; hash a real one")
     return bytes.fromhex(hashed)
 

@@ -2,28 +2,17 @@
 
 from collections.abc import Iterable
 from enum import Enum
-from hmac import compare_digest
 
 from ..._core.backend import Backend
-from ..._http.messages.heads import Headers
+from ..._http.messages.bearer import digest_of, offered_digest
 from ..._http.messages.hosts import cannot_be_rebound
-from ..._http.messages.origins import Origins
+from ..._http.messages.origins import Origins, readable_by
 from ..._http.messages.refusal import Refusal
-from ..._wire.tokens import encode_token
 from ..access.callers import Caller, Forbidden, NamedCaller, check_writer, unauthorized
-from ..access.grants import Grant, Grants, digest_of
+from ..access.grants import Grant, Grants
 from ..access.scope import ALL
 from ..access.tokens import Access, TokenTable, table_of
 from .call import RouteCall
-
-PREFLIGHT: Headers = (
-    (b"access-control-allow-methods", b"GET, HEAD, POST, PUT, PATCH, DELETE"),
-    (
-        b"access-control-allow-headers",
-        b"authorization, content-type, if-match, if-none-match, last-event-id",
-    ),
-    (b"access-control-max-age", b"600"),
-)
 
 #: The headers in which a proxy names the caller that it stands for.
 PROXY_HEADERS = (b"forwarded", b"x-forwarded-for", b"x-real-ip")
@@ -57,8 +46,8 @@ class Authorizer:
         allow_origins: Iterable[str],
         log_writes: bool,
     ) -> None:
-        self._write_digest = _digest(encode_token(token, "token"))
-        self._read_digest = _digest(encode_token(read_token, "read_token"))
+        self._write_digest = None if token is None else digest_of(token, "token")
+        self._read_digest = None if read_token is None else digest_of(read_token, "read_token")
         if token is not None and token == read_token:
             raise ValueError("token and read_token are the same, so readers could write")
         if not isinstance(access, Access | None):
@@ -79,7 +68,7 @@ class Authorizer:
     def check_grants(self, grants: Grants) -> None:
         """Raise ValueError if a named token is also one of the two that cover every key."""
         for argument, digest in (("token", self._write_digest), ("read_token", self._read_digest)):
-            if digest in grants:
+            if digest is not None and digest in grants:
                 raise ValueError(
                     f"the token of {grants[digest].name!r} is also the server's {argument}, "
                     "which its prefixes would not limit; give it one of its own"
@@ -97,12 +86,8 @@ class Authorizer:
         """Set the call's caller, or raise a Refusal if it lacks the right. Add any CORS headers."""
         origin = call.header(b"origin")
         if origin is not None and origin in self._origins:
-            call.response_headers = (
-                *call.response_headers,
-                (b"access-control-allow-origin", origin.encode("latin-1")),
-                (b"access-control-expose-headers", b"etag, longpoll-heartbeat"),
-                (b"vary", b"origin"),
-            )
+            cors = readable_by(origin.encode("latin-1"), b"etag, longpoll-heartbeat")
+            call.response_headers = (*call.response_headers, *cors, (b"vary", b"origin"))
         if right is Right.NONE:
             return
         if not self.tokenless:
@@ -128,14 +113,12 @@ class Authorizer:
         call.caller = self._writer
 
     def _identify(self, call: RouteCall, right: Right, backend: Backend) -> Caller:
-        scheme, _, token = (call.header(b"authorization") or "").partition(" ")
-        if scheme.lower() != "bearer":
+        offered = offered_digest((call.header(b"authorization") or "").encode("latin-1"))
+        if offered is None:
             raise unauthorized("a token is needed: send `Authorization: Bearer TOKEN`")
-        # Only digests are compared or looked up, so the time taken tells nothing of a token.
-        offered = digest_of(token.strip().encode("latin-1"))
-        if compare_digest(offered, self._write_digest):
+        if offered == self._write_digest:
             return self._writer
-        if compare_digest(offered, self._read_digest):
+        if offered == self._read_digest:
             if right in WRITING:
                 raise Refusal(403, "the token is read-only")
             return self._reader
@@ -154,7 +137,3 @@ def _check_right(grant: Grant, right: Right) -> None:
         if allowed != ALL:
             detail = f"token {grant.name!r} may not {right.value} every key, as this route needs"
             raise Forbidden(detail, [], [""])
-
-
-def _digest(token: bytes | None) -> bytes:
-    return b"" if token is None else digest_of(token)

@@ -3,8 +3,9 @@
 from collections.abc import Awaitable, Callable, Mapping
 from typing import NamedTuple
 
+from ..._http.messages.origins import permission
 from ..._http.messages.refusal import Refusal
-from .authorizer import PREFLIGHT, Right
+from .authorizer import Right
 from .call import RouteCall
 
 
@@ -33,7 +34,8 @@ def find_route(routes: Routes, call: RouteCall) -> Route:
         raise Refusal(405, f"this route takes {allow}, not {method}", [(b"allow", allow.encode())])
 
     async def describe(call: RouteCall) -> None:
-        headers = [(b"allow", allow.encode()), *PREFLIGHT, *call.response_headers]
+        cors = permission(call.exchange.headers, allow.encode())
+        headers = [(b"allow", allow.encode()), *cors, *call.response_headers]
         await call.exchange.respond(204, headers)
 
     return Route(Right.NONE, describe)

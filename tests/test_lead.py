@@ -281,3 +281,11 @@ async def test_a_standby_hears_at_once_that_its_value_is_not_json(host):
         with trio.fail_after(1), pytest.raises(TypeError, match=r"JSON cannot hold.*'leader'"):
             async with lead(host, "leader", value=object()):
                 pytest.fail("it must not lead")
+
+
+async def test_a_leaders_publish_keeps_its_message_in_the_history():
+    async with open_host(history=True) as host, lead(host, "leader") as leadership:
+        await leadership.publish({"schedule": 1}, message="rebalance")
+        assert [entry.message for entry in (await host.history("schedule")).entries] == [
+            "rebalance"
+        ]

@@ -93,6 +93,7 @@ class Leadership:
         remove: Iterable[str] = (),
         lease: Lease | None = None,
         expect: Mapping[str, str | None] | None = None,
+        message: str = "",
     ) -> str:
         """Like :meth:`Source.publish`, but it applies only while this process holds the key.
 
@@ -114,7 +115,9 @@ class Leadership:
         if term.ended is None:
             expect = {**expect, term.key: term.snapshot_id}
             try:
-                return await term.source.publish(updates, remove=remove, lease=lease, expect=expect)
+                return await term.source.publish(
+                    updates, remove=remove, lease=lease, expect=expect, message=message
+                )
             except ConflictError as error:
                 if term.key not in error.keys:
                     raise

@@ -32,7 +32,6 @@ from ._bridge.options import (
     PublishOptions,
     RegisterOptions,
     ReserveOptions,
-    RouterOptions,
     ValueOptions,
     ViewOptions,
 )
@@ -47,6 +46,7 @@ from ._routing.calls.call import Where
 from ._routing.discovery import registration
 from ._routing.protection import check_number
 from ._routing.replica import Replica
+from ._routing.settings import RouterOptions
 from ._routing.transport import StreamingTransport, Transport
 
 __all__ = [

@@ -17,9 +17,10 @@ from . import aio
 from ._bridge import handles
 from ._bridge.deriving import enters, makes, opens, waits
 from ._bridge.handles import Blocking, ChunkT, RequestT, ResponseT
-from ._bridge.options import RouterOptions, ValueOptions
+from ._bridge.options import ValueOptions
 from ._core.state.batch import Batch
 from ._routing.replica import Replica
+from ._routing.settings import RouterOptions
 from ._routing.transport import StreamingTransport, Transport
 
 __all__ = [

@@ -255,7 +255,7 @@ def parameters(function):
 @pytest.mark.parametrize("module", [aio, blocking])
 @pytest.mark.parametrize("name", aio.__all__)
 def test_a_face_has_every_member_and_argument_of_the_trio_api(module, name):
-    """A new argument goes in trio_longpoll/_bridge/options.py."""
+    """A new argument goes in trio_longpoll/_bridge/options.py, or in RouterOptions."""
     ours, theirs = getattr(module, name), getattr(trio_longpoll, name)
     if inspect.isfunction(theirs):
         assert parameters(ours) == parameters(theirs)

@@ -5,13 +5,10 @@ The trio functions hold the defaults and make the checks. A test keeps these in 
 
 import os
 import ssl
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Literal, TypedDict
 
 from .._routing.calls.call import Where
-from .._routing.events import RouterEvent
-from .._routing.policies.policy import Policy
-from .._routing.protection import Ejection, Hedge, RetryBudget
 
 
 class ClientOptions(TypedDict, total=False):
@@ -46,22 +43,6 @@ class ViewOptions(TypedDict, total=False):
     prefixes: Iterable[str]
     wait: bool
     keep_on_reset: bool
-
-
-class RouterOptions(TypedDict, total=False):
-    policy: Policy | None
-    max_queued_requests: int
-    no_replica_timeout: float
-    reset_grace: float
-    on_event: Callable[[RouterEvent], object] | None
-    ejection: Ejection | None
-    retry_budget: RetryBudget
-    slow_start: float
-    probe_timeout: float
-    attempt_timeout: float | None
-    hedge: Hedge | None
-    fail_fast: bool
-    report: bool | None
 
 
 class ReserveOptions(TypedDict, total=False):

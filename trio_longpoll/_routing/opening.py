@@ -1,9 +1,10 @@
 """The life of a router: its settings, its parts, and the order in which they close."""
 
+import inspect
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, closing
 from functools import partial
-from typing import Any, NoReturn, TypeVar, overload
+from typing import Any, NoReturn, TypeVar, Unpack, overload
 
 import trio
 
@@ -22,11 +23,10 @@ from .policies.affinity import ConsistentHash, ModelAffinity
 from .policies.balancing import PowerOfTwoChoices
 from .policies.policy import Policy, check_policy
 from .policies.prefix import PrefixAffinity
-from .protection import Ejection, Hedge, RetryBudget
 from .replica import check_service, check_source
 from .replicas.table import Table
 from .router import Router
-from .settings import Settings
+from .settings import RouterOptions, Settings
 from .tasks.driver import Driver
 from .tasks.owner import Owner
 from .tasks.streams import Streams
@@ -40,49 +40,20 @@ ChunkT = TypeVar("ChunkT")
 #: Most transports make theirs with no I/O, and the first calls then have all to choose from.
 OPENING_SECONDS = 0.05
 
-_EJECTION = Ejection()
-_RETRY_BUDGET = RetryBudget()
-
 
 @overload
 def open_router(
     source: Source,
     service: str,
     transport: StreamingTransport[RequestT, ResponseT, ChunkT],
-    *,
-    policy: Policy | None = ...,
-    max_queued_requests: int = ...,
-    no_replica_timeout: float = ...,
-    reset_grace: float = ...,
-    on_event: Callable[[RouterEvent], object] | None = ...,
-    ejection: Ejection | None = ...,
-    retry_budget: RetryBudget = ...,
-    slow_start: float = ...,
-    probe_timeout: float = ...,
-    attempt_timeout: float | None = ...,
-    hedge: Hedge | None = ...,
-    fail_fast: bool = ...,
-    report: bool | None = ...,
+    **options: Unpack[RouterOptions],
 ) -> AbstractAsyncContextManager[Router[RequestT, ResponseT, ChunkT]]: ...
 @overload
 def open_router(
     source: Source,
     service: str,
     transport: Transport[RequestT, ResponseT],
-    *,
-    policy: Policy | None = ...,
-    max_queued_requests: int = ...,
-    no_replica_timeout: float = ...,
-    reset_grace: float = ...,
-    on_event: Callable[[RouterEvent], object] | None = ...,
-    ejection: Ejection | None = ...,
-    retry_budget: RetryBudget = ...,
-    slow_start: float = ...,
-    probe_timeout: float = ...,
-    attempt_timeout: float | None = ...,
-    hedge: Hedge | None = ...,
-    fail_fast: bool = ...,
-    report: bool | None = ...,
+    **options: Unpack[RouterOptions],
 ) -> AbstractAsyncContextManager[Router[RequestT, ResponseT, Any]]: ...
 @asynccontextmanager
 async def open_router(
@@ -91,18 +62,9 @@ async def open_router(
     transport: Transport[Any, Any],
     *,
     policy: Policy | None = None,
-    max_queued_requests: int = 1024,
-    no_replica_timeout: float = 5,
-    reset_grace: float = 30,
     on_event: Callable[[RouterEvent], object] | None = None,
-    ejection: Ejection | None = _EJECTION,
-    retry_budget: RetryBudget = _RETRY_BUDGET,
-    slow_start: float = 0,
-    probe_timeout: float = 2,
-    attempt_timeout: float | None = None,
-    hedge: Hedge | None = None,
-    fail_fast: bool = False,
     report: bool | None = None,
+    **tuning: Any,
 ) -> AsyncIterator[Router[Any, Any, Any]]:
     """Route to the replicas of a service, for the length of an ``async with`` block.
 
@@ -144,18 +106,7 @@ async def open_router(
         report = not backend_of(source).expires_leases
     elif not isinstance(report, bool):
         raise TypeError(f"report must be True or False, not {report!r}")
-    settings = Settings(
-        max_queued_requests=max_queued_requests,
-        no_replica_timeout=no_replica_timeout,
-        reset_grace=reset_grace,
-        ejection=ejection,
-        retry_budget=retry_budget,
-        slow_start=slow_start,
-        probe_timeout=probe_timeout,
-        attempt_timeout=attempt_timeout,
-        hedge=hedge,
-        fail_fast=fail_fast,
-    )
+    settings = Settings(**tuning)
     if policy is None:
         plain: Policy = PowerOfTwoChoices()
         policy = ModelAffinity(then=ConsistentHash(then=PrefixAffinity(then=plain)))
@@ -193,6 +144,13 @@ async def open_router(
                         await streams.aclose()
             finally:
                 owner.close()
+
+
+# So that help() and the gateway see each setting with its default, in place of ``**tuning``.
+*_named, _ = inspect.signature(open_router).parameters.values()
+vars(open_router)["__signature__"] = inspect.Signature(
+    [*_named, *inspect.signature(Settings).parameters.values()]
+)
 
 
 async def _keep_time(door: Door, alarm: Alarm) -> NoReturn:

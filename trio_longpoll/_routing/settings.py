@@ -1,15 +1,21 @@
 """The settings of one router."""
 
+from collections.abc import Callable
+from typing import TypedDict
+
 import attrs
 
+from .events import RouterEvent
+from .policies.policy import Policy
 from .protection import Ejection, Hedge, RetryBudget, check_time_limit, check_wait
 from .replica import check_count
 
 
 @attrs.frozen(kw_only=True)
 class Settings:
-    """The arguments of :func:`open_router` that tune it, checked.
+    """The arguments of :func:`open_router` that tune it, with their defaults and checks.
 
+    The live settings, the gateway and its command take their names and defaults from here.
     Every part of a router reads them from the table when it needs them and keeps no copy, so one
     assignment changes them everywhere.
     """
@@ -17,8 +23,8 @@ class Settings:
     max_queued_requests: int = 1024
     no_replica_timeout: float = 5
     reset_grace: float = 30
-    ejection: Ejection | None = None
-    retry_budget: RetryBudget = attrs.Factory(RetryBudget)
+    ejection: Ejection | None = attrs.field(default=Ejection())
+    retry_budget: RetryBudget = attrs.field(default=RetryBudget())
     slow_start: float = 0
     probe_timeout: float = 2
     attempt_timeout: float | None = None
@@ -41,3 +47,21 @@ class Settings:
             raise TypeError(f"hedge must be a Hedge or None, not {self.hedge!r}")
         if not isinstance(self.fail_fast, bool):
             raise TypeError(f"fail_fast must be True or False, not {self.fail_fast!r}")
+
+
+class RouterOptions(TypedDict, total=False):
+    """Every keyword of ``open_router``, for type checkers. A test keeps it in step."""
+
+    policy: Policy | None
+    max_queued_requests: int
+    no_replica_timeout: float
+    reset_grace: float
+    on_event: Callable[[RouterEvent], object] | None
+    ejection: Ejection | None
+    retry_budget: RetryBudget
+    slow_start: float
+    probe_timeout: float
+    attempt_timeout: float | None
+    hedge: Hedge | None
+    fail_fast: bool
+    report: bool | None

@@ -49,7 +49,7 @@ class Table:
     """The members of one service, and the index of their pools."""
 
     service: str
-    settings: Settings = attrs.Factory(Settings)
+    settings: Settings = attrs.field(default=Settings(ejection=None))
     #: A table with no router, as in a ``ReplicaSet``, has no time: it is always zero.
     clock: Callable[[], float] = lambda: 0.0
     #: Asks for the timers to be run, and for the news below to be acted on.

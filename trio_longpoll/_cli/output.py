@@ -11,7 +11,6 @@ import re
 import select
 import shutil
 import sys
-import unicodedata
 from collections.abc import Iterable, Sequence
 from enum import Enum
 
@@ -68,10 +67,9 @@ def width_of(text: str) -> int:
     """The columns that printable text takes on a terminal."""
     if text.isascii():
         return len(text)
-    return sum(
-        0 if unicodedata.combining(each) else 1 + (unicodedata.east_asian_width(each) in "WF")
-        for each in text
-    )
+    import wcwidth  # Loading its tables would slow the start of every command.
+
+    return wcwidth.width(text)
 
 
 def screen_size() -> os.terminal_size | None:

@@ -22,7 +22,7 @@ import trio
 from ._core.arguments import check_changes, check_key, check_seconds, check_snapshot_ids
 from ._core.errors import ConflictError, LeaseLostError, SourceUnavailableError
 from ._core.leases.lease import Lease
-from ._core.source import NO_UPDATES, Source
+from ._core.source import NO_UPDATES, Source, check_source
 from ._core.tasks.backoff import Backoff
 from ._core.tasks.nursery import open_hidden_nursery
 from ._wire.values import encode_value
@@ -143,8 +143,7 @@ async def lead(
         AuthError: The credentials do not allow reading and writing the key.
         TypeError, ValueError: An argument is wrong, or JSON cannot hold ``value``.
     """
-    if not isinstance(source, Source):
-        raise TypeError(f"source must come from open_host, open_client or the like, not {source!r}")
+    check_source(source)
     key, ttl = check_key(key), check_seconds(ttl, "ttl")
     encode_value(key, value)  # Otherwise a bad value would show only when the leader has died.
     holder = f"{socket.gethostname()}:{os.getpid()}"

@@ -37,14 +37,13 @@ from ._bridge.options import (
 )
 from ._bridge.portal import Portal
 from ._client import client
-from ._core.arguments import check_prefixes
+from ._core.arguments import check_number, check_prefixes
 from ._core.history import History
 from ._core.source import NO_UPDATES
 from ._core.state.batch import Batch
 from ._routing import opening
 from ._routing.calls.call import Where
 from ._routing.discovery import registration
-from ._routing.protection import check_number
 from ._routing.replica import Replica
 from ._routing.settings import RouterOptions
 from ._routing.transport import StreamingTransport, Transport

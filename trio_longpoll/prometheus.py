@@ -12,8 +12,8 @@ except ModuleNotFoundError as error:
     error.add_note("install it with: pip install 'trio-longpoll[prometheus]'")
     raise
 
+from ._core.arguments import check_text
 from ._core.source import Source
-from ._routing.replica import check_text
 from ._routing.router import Router
 from ._routing.statistics import Histogram, RouterStatistics, State
 from ._server.metrics import field_families, source_families

@@ -15,6 +15,7 @@ from typing import Generic, TypeVar
 
 import trio
 
+from .._core.arguments import check_number
 from .._core.tasks.nursery import is_cancellation
 from .._routing.tasks.nesting import Frame, latest_call
 from .portal import Flag, Portal
@@ -28,13 +29,7 @@ class CallTimeoutError(TimeoutError, trio.TooSlowError):
 
 def deadline_after(timeout: float | None) -> float:
     """Turn a caller's ``timeout=`` into a time on the clock of ``time.monotonic``."""
-    if timeout is None:
-        return math.inf
-    if isinstance(timeout, bool) or not isinstance(timeout, int | float):
-        raise TypeError(f"timeout must be a number of seconds or None, not {timeout!r}")
-    if not timeout >= 0:
-        raise ValueError(f"timeout must be zero or more seconds, not {timeout}")
-    return time.monotonic() + timeout
+    return math.inf if timeout is None else time.monotonic() + check_number(timeout, "timeout", 0)
 
 
 def on_trio_clock(deadline: float) -> float:

@@ -16,13 +16,14 @@ from typing import Any
 
 import trio
 
+from .._core.arguments import check_count
 from .._core.errors import AuthError, LimitError
 from .._core.tasks.nursery import open_hidden_nursery
 from .._core.tasks.signals import until_signalled
 from .._routing.discovery.naming import default_id
 from .._routing.operating.reports import TTL as REPORT_TTL
 from .._routing.operating.reports import reports_prefix
-from .._routing.replica import Replica, check_count, check_service, prefix_of, to_record
+from .._routing.replica import Replica, check_service, prefix_of, to_record
 from .._wire.values import encode_value
 from .command import Command, add_list
 from .connecting import connect

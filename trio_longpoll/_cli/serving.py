@@ -27,6 +27,7 @@ from .. import (
     open_server,
     open_sqlite,
 )
+from .._core.arguments import check_count
 from .._core.source import backend_of
 from .._core.tasks.signals import until_signalled
 from .._http.messages.hosts import is_loopback
@@ -116,8 +117,7 @@ def _check_flags(options: Namespace) -> None:
     for name in ("data", "access"):
         if getattr(options, name) == "":
             raise ValueError(f"{flag(name)} needs the name of a file")
-    if not 0 <= options.port <= 65535:  # Before a file is named for it.
-        raise ValueError(f"--port must be from 0 to 65535, not {options.port}")
+    check_count(options.port, "--port", 0, 65535)  # Before a file is named for it.
     if options.relay and options.history is not None:
         raise ValueError("a relay keeps no history of its own; pass --history to its server")
     for name, others in NEEDS.items():

@@ -5,11 +5,12 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
+from .._core.arguments import check_text
 from .._core.errors import AuthError
 from .._core.source import Source
 from .._files import parse
 from .._routing.operating.service_settings import read_settings, settings_key
-from .._routing.replica import check_service, check_text, prefix_of
+from .._routing.replica import check_service, prefix_of
 from .command import Command, add_force, add_list, add_writing
 from .connecting import connect
 from .current import read

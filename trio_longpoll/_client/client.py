@@ -8,7 +8,7 @@ from typing import Literal, final
 
 import trio
 
-from .._core.arguments import check_seconds
+from .._core.arguments import check_count, check_seconds
 from .._core.source import Source
 from .._core.value import Value, cell_of
 from .._wire.limits import MIB
@@ -73,8 +73,7 @@ async def open_client(
     """
     if mode not in ("auto", "stream", "poll"):
         raise ValueError(f"mode must be 'auto', 'stream' or 'poll', not {mode!r}")
-    if not isinstance(max_batch_bytes, int) or max_batch_bytes < 1:
-        raise ValueError(f"max_batch_bytes must be a whole number above 0, not {max_batch_bytes!r}")
+    check_count(max_batch_bytes, "max_batch_bytes", 1)
     servers = Servers(urls, token, ssl_context, check_seconds(timeout, "timeout"), allow_plaintext)
     linger = LINGER_SECONDS if cache is None else LINGER_SECONDS_WITH_CACHE
     backend = ClientBackend(servers, mode, max_batch_bytes, linger)

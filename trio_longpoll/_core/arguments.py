@@ -1,11 +1,14 @@
 """Checks of what callers pass in. They run before anything changes."""
 
+import math
 import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 #: The most characters in the message of a publish.
 LONGEST_MESSAGE = 1000
+#: Sums and ratios of numbers up to this stay finite.
+LARGEST = 1e15
 
 
 def check_key(key: object) -> str:
@@ -62,6 +65,31 @@ def check_mapping(mapping: object, argument: str) -> Mapping[Any, Any]:
     return mapping
 
 
+def check_text(text: object, argument: str) -> str:
+    if not isinstance(text, str):
+        raise TypeError(f"{argument} must be a string, not {text!r}")
+    if not text:
+        raise ValueError(f"{argument} must not be empty")
+    return text
+
+
+def check_number(number: object, argument: str, least: float, most: float = math.inf) -> float:
+    if isinstance(number, bool) or not isinstance(number, int | float):
+        raise TypeError(f"{argument} must be a number, not {number!r}")
+    if not least <= number <= most:
+        bounds = f"at least {least}" if most == math.inf else f"from {least:g} to {most:g}"
+        raise ValueError(f"{argument} must be {bounds}, not {number}")
+    return number
+
+
+def check_count(count: object, argument: str, least: int, most: int = sys.maxsize) -> int:
+    """Check a whole number. Without some bound, it could be too large to divide by."""
+    if isinstance(count, bool) or not isinstance(count, int):
+        raise TypeError(f"{argument} must be a whole number, not {count!r}")
+    check_number(count, argument, least, math.inf if count <= most else most)
+    return count
+
+
 def check_seconds(seconds: object, argument: str) -> float:
     """Check a duration that must be positive and finite."""
     if isinstance(seconds, bool) or not isinstance(seconds, int | float):
@@ -69,6 +97,16 @@ def check_seconds(seconds: object, argument: str) -> float:
     if not 0 < seconds <= sys.float_info.max:  # An int can be finite and still too large.
         raise ValueError(f"{argument} must be a positive, finite number of seconds, not {seconds}")
     return seconds
+
+
+def check_time_limit(seconds: object, argument: str) -> float:
+    """Check a positive duration, which must stay finite when it is doubled or added to a clock."""
+    return check_number(check_seconds(seconds, argument), argument, 0, LARGEST)
+
+
+def check_wait(seconds: object, argument: str) -> float:
+    """Check a duration that may also be zero, or ``math.inf`` for no limit."""
+    return math.inf if seconds == math.inf else check_number(seconds, argument, 0, LARGEST)
 
 
 def check_message(message: object) -> str:

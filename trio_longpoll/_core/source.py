@@ -9,6 +9,7 @@ import attrs
 
 from .arguments import (
     check_changes,
+    check_count,
     check_id,
     check_key,
     check_keys,
@@ -26,6 +27,7 @@ from .listening.topics import Name, names_of
 from .publish import Publish
 from .rollback import find_entry, plan_rollback
 from .state.batch import Batch
+from .tasks.guard import refuse_asyncio
 
 NO_UPDATES: Mapping[str, Any] = MappingProxyType({})
 
@@ -195,8 +197,7 @@ class Source:
             HistoryError: The source keeps no history, or none of its entries is ``before``.
         """
         self._hub.guard.check()
-        if type(limit) is not int or limit < 1:
-            raise ValueError(f"limit must be a whole number above 0, not {limit!r}")
+        check_count(limit, "limit", 1)
         before = None if before is None else check_id(before, "before")
         query = Query(check_keys(keys), check_prefixes(prefixes), limit, before)
         return await self._backend.history(query)
@@ -251,6 +252,13 @@ class Source:
             stale_reason=hub.freshness.reason,
             bad_values=hub.bad_values,
         )
+
+
+def check_source(source: object) -> Source:
+    refuse_asyncio()
+    if not isinstance(source, Source):
+        raise TypeError(f"source must come from open_host, open_client or the like, not {source!r}")
+    return source
 
 
 def backend_of(source: Source) -> Backend:

@@ -8,7 +8,7 @@ from typing import Any, NoReturn, TypeVar, Unpack, overload
 
 import trio
 
-from .._core.source import Source, backend_of
+from .._core.source import Source, backend_of, check_source
 from .._core.tasks.alarm import Alarm
 from .._core.tasks.nursery import is_cancellation, open_hidden_nursery, raise_together
 from .callbacks import check_callback
@@ -23,7 +23,7 @@ from .policies.affinity import ConsistentHash, ModelAffinity
 from .policies.balancing import PowerOfTwoChoices
 from .policies.policy import Policy, check_policy
 from .policies.prefix import PrefixAffinity
-from .replica import check_service, check_source
+from .replica import check_service
 from .replicas.table import Table
 from .router import Router
 from .settings import RouterOptions, Settings

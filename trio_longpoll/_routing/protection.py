@@ -1,33 +1,10 @@
 """The settings by which a router protects its callers and its replicas."""
 
-import math
 from typing import final
 
 import attrs
 
-from .._core.arguments import check_seconds
-from .replica import check_count
-
-LARGEST = 1e15
-
-
-def check_number(number: object, argument: str, least: float, most: float = math.inf) -> float:
-    if isinstance(number, bool) or not isinstance(number, int | float):
-        raise TypeError(f"{argument} must be a number, not {number!r}")
-    if not least <= number <= most:
-        bounds = f"at least {least}" if most == math.inf else f"from {least:g} to {most:g}"
-        raise ValueError(f"{argument} must be {bounds}, not {number}")
-    return number
-
-
-def check_time_limit(seconds: object, argument: str) -> float:
-    """Check a positive duration, which must stay finite when it is doubled or added to a clock."""
-    return check_number(check_seconds(seconds, argument), argument, 0, LARGEST)
-
-
-def check_wait(seconds: object, argument: str) -> float:
-    """Check a duration that may also be zero, or ``math.inf`` for no limit."""
-    return math.inf if seconds == math.inf else check_number(seconds, argument, 0, LARGEST)
+from .._core.arguments import LARGEST, check_count, check_number, check_time_limit
 
 
 @final

@@ -1,33 +1,14 @@
 """A replica, and the record by which it is known."""
 
 import math
-import sys
 from collections.abc import Iterable, Mapping
 from typing import Any, final
 
 import attrs
 
-from .._core.source import Source
-from .._core.tasks.guard import refuse_asyncio
+from .._core.arguments import check_count as check_count
+from .._core.arguments import check_text as check_text
 from .._http.messages.credentials import hide_password
-
-
-def check_text(text: object, argument: str) -> str:
-    if not isinstance(text, str):
-        raise TypeError(f"{argument} must be a string, not {text!r}")
-    if not text:
-        raise ValueError(f"{argument} must not be empty")
-    return text
-
-
-def check_count(count: object, argument: str, least: int) -> int:
-    if isinstance(count, bool) or not isinstance(count, int):
-        raise TypeError(f"{argument} must be a whole number, not {count!r}")
-    if count < least:
-        raise ValueError(f"{argument} must be at least {least}, not {count}")
-    if count > sys.maxsize:  # Python's integers can be too large to divide by.
-        raise ValueError(f"{argument} must be at most {sys.maxsize}")
-    return count
 
 
 def check_service(service: object) -> str:
@@ -35,13 +16,6 @@ def check_service(service: object) -> str:
     if "/" in name:
         raise ValueError(f"a service's name must not hold a slash, which ends it in keys: {name!r}")
     return name
-
-
-def check_source(source: object) -> Source:
-    refuse_asyncio()
-    if not isinstance(source, Source):
-        raise TypeError(f"source must come from open_host, open_client or the like, not {source!r}")
-    return source
 
 
 def _as_models(models: Iterable[str]) -> tuple[str, ...]:

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar, final
 
 import trio
 
+from .._core.arguments import check_number
 from .calls.call import CallSpec, Where
 from .calls.door import Door
 from .errors import BackPressureError
-from .protection import check_number
 from .replica import Replica
 from .statistics import ReplicaStatistics, RouterStatistics
 from .tasks.broadcast import broadcast

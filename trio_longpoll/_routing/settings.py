@@ -5,10 +5,10 @@ from typing import TypedDict
 
 import attrs
 
+from .._core.arguments import check_count, check_time_limit, check_wait
 from .events import RouterEvent
 from .policies.policy import Policy
-from .protection import Ejection, Hedge, RetryBudget, check_time_limit, check_wait
-from .replica import check_count
+from .protection import Ejection, Hedge, RetryBudget
 
 
 @attrs.frozen(kw_only=True)

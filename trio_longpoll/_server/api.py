@@ -14,7 +14,7 @@ from .._core.errors import (
     LongPollError,
     SourceUnavailableError,
 )
-from .._core.source import Source, backend_of
+from .._core.source import Source, backend_of, check_source
 from .._http.budget import BodyBudget
 from .._http.messages.refusal import Refusal
 from .._wire.limits import Limits
@@ -53,8 +53,7 @@ class StateAPI:
         heartbeat: float,
         streams: EventStreams | None = None,
     ) -> None:
-        if not isinstance(source, Source):
-            raise TypeError(f"the source must be what an open_* block gave you, not {source!r}")
+        check_source(source)
         if not isinstance(limits, Limits | None):
             raise TypeError(f"limits must be a trio_longpoll.Limits, not {limits!r}")
         self.backend = backend = backend_of(source)

@@ -1,10 +1,12 @@
 """Bounds on what crosses the wire."""
 
+import math
 from typing import Any, final
 
 import attrs
 from attrs.validators import optional
 
+from .._core.arguments import check_count, check_number
 from .._core.errors import LimitError
 
 MIB = 1024 * 1024
@@ -14,17 +16,12 @@ DEEPEST = 400
 
 
 def _positive(_: object, field: "attrs.Attribute[Any]", value: object) -> None:
-    if isinstance(value, bool) or not isinstance(value, int | float):
-        raise TypeError(f"{field.name} must be a number, not {value!r}")
-    if not value > 0:
+    if check_number(value, field.name, -math.inf) <= 0:
         raise ValueError(f"{field.name} must be above zero, not {value}")
 
 
 def _count(_: object, field: "attrs.Attribute[Any]", value: object) -> None:
-    if isinstance(value, bool) or not isinstance(value, int):
-        raise TypeError(f"{field.name} must be a whole number or None, not {value!r}")
-    if value < 0:
-        raise ValueError(f"{field.name} must be zero or more, not {value}")
+    check_count(value, field.name, 0)
 
 
 @final

@@ -8,10 +8,10 @@ from typing import Any, Literal, TypeAlias, final, get_args
 import attrs
 import trio
 
+from .._core.arguments import check_number
 from .._core.host import Host
 from .._routing.callbacks import check_callback
 from .._routing.errors import ReplicaBusyError, ReplicaUnavailableError
-from .._routing.protection import check_number
 from .._routing.replica import Replica, check_service, prefix_of, to_record
 from .._routing.transport import Reply, StreamingConnection
 from ..transports._admission import Gate

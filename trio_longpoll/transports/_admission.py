@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from .._routing.replica import check_count
+from .._core.arguments import check_count
 from ._reports import Report, State
 
 

@@ -14,14 +14,14 @@ from typing import Any, final
 import attrs
 import trio
 
-from .._core.arguments import check_seconds
+from .._core.arguments import check_seconds, check_text
 from .._core.source import Source
 from .._core.tasks.alarm import Alarm
 from .._core.tasks.nursery import open_hidden_nursery
 from .._core.tasks.signals import until_signalled
 from .._routing.discovery.naming import default_id
 from .._routing.discovery.registration import Registration, register
-from .._routing.replica import Replica, check_service, check_text
+from .._routing.replica import Replica, check_service
 from ._admission import Gate
 
 logger = logging.getLogger("trio_longpoll.replica")

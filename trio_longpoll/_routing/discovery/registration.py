@@ -20,13 +20,13 @@ import trio
 from ..._core.arguments import check_seconds
 from ..._core.errors import ConflictError, LeaseLostError, SourceUnavailableError
 from ..._core.leases.lease import Lease
-from ..._core.source import Source
+from ..._core.source import Source, check_source
 from ..._core.state.batch import Update
 from ..._core.tasks.backoff import Backoff
 from ..._core.tasks.guard import Guard
 from ..._core.tasks.nursery import open_hidden_nursery
 from ..._wire.values import encode_value
-from ..replica import Replica, check_replica, check_service, check_source, prefix_of, to_record
+from ..replica import Replica, check_replica, check_service, prefix_of, to_record
 
 logger = logging.getLogger("trio_longpoll.register")
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import attrs
 
-from ..protection import Ejection, Hedge, RetryBudget, check_number
-from ..replica import check_text
+from ..._core.arguments import check_number, check_text
+from ..protection import Ejection, Hedge, RetryBudget
 from ..settings import Settings
 
 _FIELDS = ["split", "drained", *attrs.fields_dict(Settings)]

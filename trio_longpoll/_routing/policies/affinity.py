@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from typing import final
 
-from ..protection import check_number
-from ..replica import check_text
+from ..._core.arguments import check_number, check_text
 from .balancing import PowerOfTwoChoices
 from .hashing import digest
 from .policy import Candidate, Policy, RoutingContext, check_policy

@@ -8,7 +8,7 @@ from typing import Any
 import grpc
 import trio
 
-from ..._core.arguments import check_seconds
+from ..._core.arguments import check_count, check_seconds
 from ..._core.source import Source
 from .._admission import gate_of
 from .._lifecycle import (
@@ -96,8 +96,7 @@ def open_replica(
     replica = describe(id, bind, port, address, "", fields)
     check_address(replica.address.replace("{port}", "1"))
     check_seconds(drain_timeout, "drain_timeout")
-    if isinstance(port, bool) or not isinstance(port, int) or not 0 <= port <= 65535:
-        raise ValueError(f"port must be a whole number from 0 to 65535, not {port!r}")
+    check_count(port, "port", 0, 65535)
     interceptor = ReplicaInterceptor(replica.max_ongoing_requests)
     gate = gate_of(interceptor)
 

@@ -9,9 +9,9 @@ from typing import Any, final
 import grpc
 import trio
 
-from ..._core.arguments import check_seconds
+from ..._core.arguments import check_count, check_seconds
 from ..._http.messages.credentials import hide_password, refuse_plaintext
-from ..._routing.replica import Replica, check_count
+from ..._routing.replica import Replica
 from ..._routing.transport import StreamingConnection
 from .._background import Background
 from ._channels import Channels

@@ -309,7 +309,7 @@ def open_client(
 
 @overload
 def open_value(
-    source: handles.ClientHandle,
+    source: Client,
     key: str,
     *,
     type: type[T],
@@ -319,7 +319,7 @@ def open_value(
 ) -> AbstractAsyncContextManager[Value[T | None]]: ...
 @overload
 def open_value(
-    source: handles.ClientHandle,
+    source: Client,
     key: str,
     *,
     type: type[T],
@@ -329,7 +329,7 @@ def open_value(
 ) -> AbstractAsyncContextManager[Value[T]]: ...
 @overload
 def open_value(
-    source: handles.ClientHandle,
+    source: Client,
     key: str,
     *,
     type: Any = ...,
@@ -363,14 +363,14 @@ def open_view(
 
 @overload
 def open_router(
-    source: handles.ClientHandle,
+    source: Client,
     service: str,
     transport: StreamingTransport[RequestT, ResponseT, ChunkT],
     **options: Unpack[RouterOptions],
 ) -> AbstractAsyncContextManager[Router[RequestT, ResponseT, ChunkT]]: ...
 @overload
 def open_router(
-    source: handles.ClientHandle,
+    source: Client,
     service: str,
     transport: Transport[RequestT, ResponseT],
     **options: Unpack[RouterOptions],

@@ -146,7 +146,7 @@ if TYPE_CHECKING:  # A type checker cannot carry overloads through a function su
 
     @overload
     def open_value(
-        source: handles.ClientHandle,
+        source: Client,
         key: str,
         *,
         type: type[T],
@@ -156,7 +156,7 @@ if TYPE_CHECKING:  # A type checker cannot carry overloads through a function su
     ) -> AbstractContextManager[Value[T | None]]: ...
     @overload
     def open_value(
-        source: handles.ClientHandle,
+        source: Client,
         key: str,
         *,
         type: type[T],
@@ -166,7 +166,7 @@ if TYPE_CHECKING:  # A type checker cannot carry overloads through a function su
     ) -> AbstractContextManager[Value[T]]: ...
     @overload
     def open_value(
-        source: handles.ClientHandle,
+        source: Client,
         key: str,
         *,
         type: Any = ...,
@@ -178,14 +178,14 @@ if TYPE_CHECKING:  # A type checker cannot carry overloads through a function su
 
     @overload
     def open_router(
-        source: handles.ClientHandle,
+        source: Client,
         service: str,
         transport: StreamingTransport[RequestT, ResponseT, ChunkT],
         **options: Unpack[RouterOptions],
     ) -> AbstractContextManager[Router[RequestT, ResponseT, ChunkT]]: ...
     @overload
     def open_router(
-        source: handles.ClientHandle,
+        source: Client,
         service: str,
         transport: Transport[RequestT, ResponseT],
         **options: Unpack[RouterOptions],

@@ -10,6 +10,7 @@ import trio
 
 from .._core.arguments import check_count, check_seconds
 from .._core.source import Source
+from .._core.tasks.guard import refuse_asyncio
 from .._core.value import Value, cell_of
 from .._wire.limits import MIB
 from .backend import ClientBackend
@@ -71,6 +72,7 @@ async def open_client(
         timeout: Seconds without progress until ``publish``, ``get`` or ``lease`` gives up.
         max_batch_bytes: The longest batch to accept. Its listeners get :exc:`LimitError` past it.
     """
+    refuse_asyncio()
     if mode not in ("auto", "stream", "poll"):
         raise ValueError(f"mode must be 'auto', 'stream' or 'poll', not {mode!r}")
     check_count(max_batch_bytes, "max_batch_bytes", 1)

@@ -27,6 +27,7 @@ from ..._core.publish import Publish
 from ..._core.source import Source
 from ..._core.state.batch import Batch
 from ..._core.state.snapshots import format_id, parse_id
+from ..._core.tasks.guard import refuse_asyncio
 from ..._core.tasks.slices import in_slices
 from ..._http.messages.credentials import refuse_plaintext
 from ..._http.messages.endpoint import Endpoint
@@ -368,6 +369,7 @@ async def open_etcd(
         AuthError: etcd refuses the user. If it does so later, the source goes stale, and retries.
         StoreError: The namespace has a newer format, or is something else's.
     """
+    refuse_asyncio()
     endpoints = [Endpoint.parse(url) for url in urls]
     if not endpoints:
         raise TypeError("open_etcd needs the URL of a member, such as 'http://127.0.0.1:2379'")

@@ -41,6 +41,7 @@ def set_seconds(fleet, **seconds):
 async def test_a_hung_replica_is_left_ejected_named_and_used_again(autojump_clock, caplog, policy):
     async with open_fleet("abc", policy=policy) as (router, fleet):
         set_seconds(fleet, a=FOR_EVER, others=0.02)
+        await router.call(None, where=only("b"))  # Until some reply, no wait counts as long.
         assert (await give_up_after(1, router, 500))[None] == 5
         assert state(router, "a") == "ejected"
         assert "replica 'a' of 's' is ejected for 10 s: 5 calls failed in a row" in caplog.text

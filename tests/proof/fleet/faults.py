@@ -89,7 +89,7 @@ class Faults:
         self._stall_all()
 
     def _connected(self, connection):
-        self._made_by[connection] = current_port.get()
+        self._made_by[connection] = current_port.get() if connection.port == STATE_PORT else None
         self._stall(connection)
 
     def _stall_all(self):

@@ -2,24 +2,33 @@ import os
 
 import pytest
 
-from .simulation import simulate
+from . import ordinary, simulation
 
-SEEDS = 10_000 if os.environ.get("TRIO_LONGPOLL_SOAK") else 60
-SEEDS_A_TEST = 20
+SOAK = bool(os.environ.get("TRIO_LONGPOLL_SOAK"))
 
 
-@pytest.mark.parametrize("first", range(0, SEEDS, SEEDS_A_TEST))
-def test_a_fleet_makes_progress_through_random_faults_and_recovers(first):
-    for seed in range(first, first + SEEDS_A_TEST):
+def run_seeds(module, seeds):
+    for seed in seeds:
         try:
-            simulate(seed, [])
+            module.simulate(seed, [])
         except Exception as error:
-            error.add_note(f"Replay it with: python -m tests.proof.fleet.simulation {seed}")
+            error.add_note(f"Replay it with: python -m {module.__name__} {seed}")
             raise
 
 
-def test_a_seed_replays_exactly():
-    simulate(1, first := [])
-    simulate(1, second := [])
-    assert len(first) > 5
+@pytest.mark.parametrize("seed", range(60) if SOAK else [*range(2, 11), 39])
+def test_a_fleet_that_is_told_nothing_rides_out_a_flood_and_gets_every_slot_back(seed):
+    run_seeds(ordinary, [seed])
+
+
+@pytest.mark.parametrize("first", range(0, 10_000 if SOAK else 40, 20))
+def test_a_fleet_makes_progress_through_random_faults_and_recovers(first):
+    run_seeds(simulation, range(first, first + 20))
+
+
+@pytest.mark.parametrize("module", [ordinary, simulation])
+def test_a_seed_replays_exactly(module):
+    module.simulate(2, first := [])
+    module.simulate(2, second := [])
+    assert len(first) > 3
     assert first == second

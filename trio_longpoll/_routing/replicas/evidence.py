@@ -109,6 +109,7 @@ def unanswered(
     if seconds > 0:
         attempt.needed_seconds = attempt.started_at - now
         attempt.reply_seconds = attempt.reply_seconds or -seconds
+    member.abandoned_at = now
     member.slots.cancelled()
     member.speed.gave_up(baseline, seconds, now)
     member.limit.lost(seconds, patience or seconds, member.slots.taken, member.streams, now)
@@ -141,7 +142,8 @@ def _count(
     attempt.verdict, attempt.judged = verdict, table.attempts
     run = health.run = health.run or Run(attempt.number)
     # A replica that holds none of our calls cannot be full of them.
-    if verdict != "full" or not attempt.ahead:
+    holds_none = not attempt.ahead and now - member.abandoned_at >= attempt.history.baseline.long
+    if verdict != "full" or holds_none:
         run.errors += 1
         run.faults += verdict != "error"
         run.tenants.add(attempt.tenant)

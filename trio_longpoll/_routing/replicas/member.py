@@ -58,6 +58,8 @@ class Member:
     #: When it last answered a call in any way, and when it last began to owe an answer.
     heard_at: float = -math.inf
     asked_at: float = -math.inf
+    #: When a call on it was last given up. It may have gone on with that one.
+    abandoned_at: float = -math.inf
     #: Whose call it last answered, and when that last was someone else's than the one before.
     last_caller: object = None
     shared_at: float = -math.inf

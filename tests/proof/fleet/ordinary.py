@@ -186,7 +186,8 @@ class Run:
         def by_gateway(call, key):
             headers = {"tenant": call.tenant, "content-type": "application/json"}
             headers |= {"key": key} if key else {}
-            method = "PUT" if call.idempotent else "POST"
+            # The gateway looks for a model only in a POST.
+            method = "PUT" if call.idempotent and len(self.case.models) == 1 else "POST"
             return connection.stream(Request(method, "/v1/completions", headers, call.tag))
 
         if kind == "router":

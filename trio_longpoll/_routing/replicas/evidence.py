@@ -62,8 +62,7 @@ def erred(table: Table, attempt: Attempt, verdict: Verdict, how: str, now: float
     if verdict != "full":
         return
     member.shed.append((attempt.ahead, attempt.tenant))
-    was_a_try = attempt.tenant is not None and attempt.ahead + 1 > member.slots.proven
-    if was_a_try or sheds_by_load(member.served, member.shed, member.slots.is_narrowed):
+    if sheds_by_load(member.served, member.shed, member.slots.is_narrowed):
         usual = history.durations.quantile(0.5)
         # With no tenants, one user who is held to so many calls at once looks just like a full
         # replica. So if a long queue builds up, it is let through, for the sake of any others.

@@ -85,7 +85,10 @@ def sheds_by_load(taken: Sequence[Arrival], shed: Sequence[Arrival], is_held_bac
     if len(taken) < ENOUGH or len(shed) < (1 if is_held_back else ENOUGH):
         return False
     if is_held_back:
-        return sum(ahead >= shed[-1][0] for ahead, _ in list(taken)[-ENOUGH:]) <= 1
+        level, tenant = shed[-1]
+        busier = [whose for ahead, whose in list(taken)[-ENOUGH:] if ahead >= level]
+        # A tenant's own successes do not show that the limit is that tenant's.
+        return len(busier) <= 1 or (tenant is not None and set(busier) == {tenant})
     level, tenants = median_low(ahead for ahead, _ in shed), {tenant for _, tenant in shed}
     busier = [tenant for ahead, tenant in taken if ahead >= level]
     return 4 * len(busier) < len(taken) and tenants.issuperset(busier)

@@ -38,8 +38,8 @@ class Member:
     speed: Speed = attrs.Factory(Speed)
     health: Health = attrs.Factory(Health)
     #: The latest calls that it answered well, and that it shed. A large pool's history has too few.
-    served: deque[Arrival] = attrs.Factory(lambda: deque(maxlen=KEPT // 2))
-    shed: deque[Arrival] = attrs.Factory(lambda: deque(maxlen=KEPT // 2))
+    served: deque[Arrival] = attrs.Factory(lambda: deque(maxlen=KEPT // 4))
+    shed: deque[Arrival] = attrs.Factory(lambda: deque(maxlen=KEPT))
 
     connection: Any = None
     listed: bool = True

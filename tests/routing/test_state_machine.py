@@ -203,7 +203,7 @@ class RouterMachine(RuleBasedStateMachine):
     @rule(index=st.integers(0, 8), ending=st.sampled_from(list(ENDINGS)))
     def end(self, index, ending):
         request = self.running()[index % len(self.running())]
-        if ending == "busy":
+        if ending in ("busy", "failure", "unreachable"):  # One that keeps failing is held back too.
             self.refused_at[request.at] = 0
         elif ending == "died":
             self.died.add(request.at)
@@ -214,7 +214,9 @@ class RouterMachine(RuleBasedStateMachine):
     @precondition(lambda self: self.requests)
     @rule(index=st.integers(0, 50))
     def cancel(self, index):
-        self.requests[index % len(self.requests)].pending.cancel()
+        if (request := self.requests[index % len(self.requests)]) in self.running():
+            self.refused_at[request.at] = 0  # A long silence is a failure.
+        request.pending.cancel()
         self.cancels += 1
         self.settle()
 

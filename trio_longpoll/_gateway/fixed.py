@@ -13,11 +13,11 @@ from typing import NoReturn
 import attrs
 import trio
 
-from .._core.arguments import check_seconds
+from .._core.arguments import check_count, check_seconds
 from .._core.source import Source
 from .._core.tasks.nursery import open_hidden_nursery
 from .._http.messages.endpoint import Endpoint
-from .._routing.replica import Replica, check_count, prefix_of, to_record
+from .._routing.replica import Replica, prefix_of, to_record
 from .._stores.memory import open_host
 from ..transports.http._names import SERVER_NAME
 

@@ -10,7 +10,7 @@ from typing import Any, final
 import attrs
 import trio
 
-from .._core.arguments import check_seconds
+from .._core.arguments import check_count, check_seconds
 from .._core.source import Source
 from .._core.tasks.nursery import open_hidden_nursery
 from .._http import server as http
@@ -20,7 +20,7 @@ from .._http.messages.hosts import is_loopback
 from .._http.messages.origins import Origins
 from .._routing.opening import open_router
 from .._routing.policies.policy import Policy
-from .._routing.replica import Replica, check_count
+from .._routing.replica import Replica
 from .._routing.router import Router, wait_for_membership
 from .._routing.statistics import RouterStatistics
 from .._routing.transport import Transport

@@ -10,7 +10,8 @@ import re
 from collections.abc import Mapping
 from urllib.parse import unquote_to_bytes
 
-from .._routing.replica import check_service, check_text
+from .._core.arguments import check_text
+from .._routing.replica import check_service
 from ..transports.http._names import PROBE_PATH
 from .errors import GatewayError
 

@@ -4,9 +4,8 @@ from collections.abc import Iterable
 
 import attrs
 
-from .._core.arguments import check_seconds
+from .._core.arguments import check_count, check_seconds, check_text
 from .._http.messages.heads import is_valid_header
-from .._routing.replica import check_count, check_text
 
 #: RFC 9110 §9.2.1: these change nothing, so they may always be sent twice.
 SAFE_METHODS = frozenset({"GET", "HEAD", "OPTIONS", "TRACE"})

@@ -14,6 +14,7 @@ from typing import Any
 import attrs
 import trio
 
+from .._core.arguments import check_count
 from .._core.tasks.nursery import open_hidden_nursery
 from .._core.tasks.timers import Deadline
 from .exchange import Exchange, Handler
@@ -191,8 +192,7 @@ async def open_listener(
     """
     if not isinstance(bind, str) or not bind:
         raise ValueError(f"bind must be an address such as '127.0.0.1' or '0.0.0.0', not {bind!r}")
-    if isinstance(port, bool) or not isinstance(port, int) or not 0 <= port <= 65535:
-        raise ValueError(f"port must be a whole number from 0 to 65535, not {port!r}")
+    check_count(port, "port", 0, 65535)
     if not isinstance(settings.ssl_context, ssl.SSLContext | None):
         raise TypeError(f"ssl_context must be an ssl.SSLContext, not {settings.ssl_context!r}")
     listening = await current_network.get().listen(bind, port, settings.send_timeout)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from typing import TypeVar
-from urllib.parse import unquote_plus, unquote_to_bytes
+from urllib.parse import parse_qs, unquote_to_bytes
 
 import trio
 
@@ -71,17 +71,10 @@ class RouteCall:
             raise Refusal(400, "the path is not percent-encoded UTF-8") from None
 
     def query(self) -> Mapping[str, list[str]]:
-        found: dict[str, list[str]] = {}
-        if not self.exchange.query:
-            return found
         try:
-            for pair in self.exchange.query.decode().split("&"):
-                name, _, value = pair.partition("=")
-                values = found.setdefault(unquote_plus(name, errors="strict"), [])
-                values.append(unquote_plus(value, errors="strict"))
+            return parse_qs(self.exchange.query.decode(), keep_blank_values=True, errors="strict")
         except UnicodeDecodeError:
             raise Refusal(400, "the query is not percent-encoded UTF-8") from None
-        return found
 
     def is_large(self) -> bool:
         return self._declared_length() > FREE_BYTES

@@ -7,14 +7,14 @@ from typing import TypeVar, final
 
 import trio
 
-from ..._core.arguments import check_seconds
+from ..._core.arguments import check_count, check_seconds
 from ..._http.messages.credentials import is_secret_name, refuse_plaintext, secret_parameter
 from ..._http.messages.endpoint import Endpoint
 from ..._http.messages.heads import HOP_BY_HOP, end_to_end, find_header, header_lines
 from ..._http.messages.smuggling import is_risky_body
 from ..._http.pool import Connection, ConnectionFailedError, Pool, ResponseTooLargeError
 from ..._routing.errors import ReplicaUnavailableError
-from ..._routing.replica import Replica, check_count
+from ..._routing.replica import Replica
 from ..._routing.transport import Reply, StreamingConnection
 from .._background import Background
 from .._reports import new_token, read_report

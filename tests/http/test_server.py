@@ -1,5 +1,7 @@
 """HTTP/1.1 as the built-in server speaks it."""
 
+import contextvars
+
 import pytest
 import trio
 
@@ -265,3 +267,16 @@ async def test_a_large_response_that_never_has_to_wait_still_gives_others_a_turn
             sent_at_turn.append(link.incoming.total)
             await trio.lowlevel.checkpoint()
     assert len(set(sent_at_turn)) >= 4
+
+
+async def test_a_request_has_the_context_of_its_own_server(network):
+    async def tell(exchange):
+        await exchange.respond(200, [], name.get())
+
+    name = contextvars.ContextVar("name")
+    name.set(b"first")
+    async with open_http_server(tell, "127.0.0.1", 80, ServerSettings()):
+        name.set(b"second")
+        async with open_http_server(tell, "127.0.0.1", 81, ServerSettings()):
+            answers = [(await ask(f"{URL}:{port}", "GET", "/")).body for port in (80, 81)]
+    assert answers == [b"first", b"second"]

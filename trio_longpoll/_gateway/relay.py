@@ -131,7 +131,7 @@ class Relay:
             )
             connection.is_last_request = upload.is_risky
         if connection.is_new:
-            request.connection.server.nursery.start_soon(self._connect, connection)
+            request.connection.server.start_soon(self._connect, connection)
         elif upload is not None:
             self._note_movement()
             self._pass_upload_on()

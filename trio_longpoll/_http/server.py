@@ -5,9 +5,8 @@ import logging
 import math
 import socket
 import ssl
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from functools import partial
 from selectors import EVENT_READ
 from typing import Any
 
@@ -49,8 +48,7 @@ class ServerSettings:
 class HTTPServer:
     """A listening socket, and the connections that it has accepted."""
 
-    #: For the tasks of requests. Like the connections, they get the grace when the block is left.
-    nursery: trio.Nursery
+    _nursery: trio.Nursery
 
     def __init__(
         self,
@@ -61,7 +59,9 @@ class HTTPServer:
     ) -> None:
         self.endpoint = Endpoint(settings.ssl_context is not None, *listening.getsockname()[:2])
         self.reactor = current_network.get().reactor()
-        self.handle, self.request_type = handle, request_type
+        # Any task may be running the reactor, and a request must not see that one's context.
+        self._context = contextvars.copy_context()
+        self._handle, self.request_type = handle, request_type
         self.head_timeout, self.idle_timeout = settings.head_timeout, settings.idle_timeout
         self.is_stopping = False
         self.machines: set[Any] = set()
@@ -85,13 +85,20 @@ class HTTPServer:
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.endpoint.host, self.endpoint.host)
         return str(attrs.evolve(self.endpoint, host=host))
 
-    async def run(self, task_status: trio.TaskStatus[None]) -> None:
+    def handle(self, request: Request) -> None:
+        self._context.run(self._handle, request)
+
+    def start_soon(self, work: Callable[..., Awaitable[object]], *arguments: object) -> None:
+        """Start a task for a request. Like the connections, it gets the grace at the end."""
+        self._context.copy().run(self._nursery.start_soon, work, *arguments)
+
+    async def run(self) -> None:
         try:
             with self._scope:
-                async with open_hidden_nursery() as lent, trio.open_nursery() as self.nursery:
+                async with open_hidden_nursery() as lent, trio.open_nursery() as self._nursery:
                     lent.start_soon(self.reactor.run)
-                    self._listen()
-                    task_status.started()
+                    if not self.is_stopping:
+                        self._listen()
                     await self._done.wait()
         finally:
             for connection in list(self.machines):
@@ -198,8 +205,8 @@ async def open_listener(
     listening = await current_network.get().listen(bind, port, settings.send_timeout)
     server = HTTPServer(listening, handle, request_type, settings)
     async with open_hidden_nursery() as nursery:
+        nursery.start_soon(server.run)
         try:
-            await nursery.start(server.run)
             yield server
         finally:
             server.stop()
@@ -209,10 +216,8 @@ def open_http_server(
     handler: Handler, bind: str, port: int, settings: ServerSettings
 ) -> AbstractAsyncContextManager[HTTPServer]:
     """Like ``open_listener``, with a task for each request, in a copy of the opener's context."""
-    context = contextvars.copy_context()
 
     def start(exchange: Exchange) -> None:
-        nursery = exchange.connection.server.nursery
-        context.run(partial(nursery.start_soon, name="HTTP request"), exchange.run, handler)
+        exchange.connection.server.start_soon(exchange.run, handler)
 
     return open_listener(start, bind, port, settings, Exchange)

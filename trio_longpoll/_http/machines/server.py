@@ -22,7 +22,6 @@ from collections.abc import Callable
 from typing import Any, Literal, Protocol
 
 import httptools
-import trio
 
 from ..._core.tasks.timers import Deadline
 from ..messages.heads import MAX_HEAD_BYTES, Headers, date_line, header_lines, status_line
@@ -177,7 +176,6 @@ class Server(Protocol):
     """What the connections of one server share."""
 
     reactor: Reactor
-    nursery: trio.Nursery
     request_type: type[Request]
     head_timeout: float
     idle_timeout: float
@@ -188,6 +186,7 @@ class Server(Protocol):
     idle: dict["Connection", None]
 
     def handle(self, request: Request, /) -> None: ...
+    def start_soon(self, work: Callable[..., Any], /, *arguments: object) -> None: ...
     def forget(self, machine: object, /) -> None: ...
     def make_room(self) -> bool: ...
 

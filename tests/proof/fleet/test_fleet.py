@@ -16,7 +16,7 @@ def run_seeds(module, seeds):
             raise
 
 
-@pytest.mark.parametrize("seed", range(60) if SOAK else [*range(2, 11), 39])
+@pytest.mark.parametrize("seed", range(60) if SOAK else [*range(2, 11), 16, 39])
 def test_a_fleet_that_is_told_nothing_rides_out_a_flood_and_gets_every_slot_back(seed):
     run_seeds(ordinary, [seed])
 

@@ -44,6 +44,7 @@ class Limit:
     is_timed: bool = False
     _patience: float = 0.0
     _answers: int = 0
+    _answered_at: float = -inf
     _recent: float = 0.0
     #: The answers that had the fewest calls ahead of them, the newest first among equals.
     _calmest: list[tuple[int, int, float]] = attrs.Factory(list)
@@ -53,7 +54,7 @@ class Limit:
 
     def answered(self, seconds: float, ahead: int, started_at: float) -> None:
         time = log(seconds + JITTER)
-        self._answers += 1
+        self._answers, self._answered_at = self._answers + 1, started_at + seconds
         self._recent += (time - self._recent) / min(self._answers, REPLIES)
         if self._answers <= ENOUGH or ahead <= self._calmest[-1][0]:
             insort(self._calmest, (ahead, -self._answers, time))
@@ -85,7 +86,8 @@ class Limit:
     def lost(self, seconds: float, patience: float, taken: int, streams: int, now: float) -> None:
         """Take in a call that it had for ``seconds``, and whose caller waited for ``patience``."""
         calm = self._calm()
-        if seconds < NOTICEABLE * exp(calm):
+        # What passes for calm may have been other routers' queue, so silence leaves no margin.
+        if seconds < (1 if now - self._answered_at > patience else NOTICEABLE) * exp(calm):
             return
         self.abandoned += 1
         self.lost_share += (1 - self.lost_share) / REPLIES

@@ -96,7 +96,7 @@ async def test_one_users_own_limit_costs_the_others_no_capacity(
             waits.append(trio.current_time() - began)
 
     async with open_local({"a": serve}) as router, trio.open_nursery() as nursery:
-        for number in range(1500):
+        for number in range(2500):
             nursery.start_soon(call, "limited", tenants[0])
             if number > 500 and number % 2:
                 nursery.start_soon(call, "other", tenants[1])

@@ -80,7 +80,7 @@ async def run_snippet(snippet, host):
         http.open_replica(host, "search", app),
     ):
         names = {
-            **vars(trio_longpoll),
+            **{name: getattr(trio_longpoll, name) for name in trio_longpoll.__all__},
             **vars(http),
             "trio": trio,
             "attrs": attrs,

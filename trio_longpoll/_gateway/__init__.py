@@ -1,4 +1,4 @@
 """An HTTP reverse proxy, made of the router and the HTTP code.
 
-``proxy`` decides what to do with a request, and ``proxied`` takes it to a replica and back.
+``proxy`` decides what to do with a request, and ``relay`` takes it to a replica and back.
 """

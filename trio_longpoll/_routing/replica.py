@@ -6,8 +6,7 @@ from typing import Any, final
 
 import attrs
 
-from .._core.arguments import check_count as check_count
-from .._core.arguments import check_text as check_text
+from .._core.arguments import check_count, check_text
 from .._http.messages.credentials import hide_password
 
 

@@ -148,7 +148,8 @@ def herd(run):
                     run.record("server CPU", "s", subject, cpu_seconds(server.pid) - cpu)
                     run.record("until all have synced", "s", subject, time.perf_counter() - start)
                     run.record("leases lost", "of 10", subject, bystander.ask()["lost"])
-    run.target("server CPU", many, one, at_most=max(10, 1 / run.median("server CPU", one)))
+    alone = run.median("server CPU", one) or 1  # At a tiny size, its clock may not have ticked.
+    run.target("server CPU", many, one, at_most=max(10, 1 / alone))
     run.target("server CPU", watched, one)
     for subject in (many, watched):
         run.target("leases lost", subject, at_most=0)

@@ -14,7 +14,7 @@ from .._core.arguments import check_count, check_seconds
 from .._core.source import Source
 from .._core.tasks.nursery import open_hidden_nursery
 from .._http import server as http
-from .._http.messages.credentials import refuse_plaintext
+from .._http.messages.credentials import asks_for_certificates, refuse_plaintext
 from .._http.messages.endpoint import Endpoint
 from .._http.messages.hosts import is_loopback
 from .._http.messages.origins import Origins
@@ -242,10 +242,6 @@ class _WithoutPlaintext:
         to = Endpoint.parse(replica.address)
         refuse_plaintext("the replicas' key", to.host, tls=to.tls, allow_plaintext=False)
         return self.inner.connect(replica)
-
-
-def asks_for_certificates(context: ssl.SSLContext | None) -> bool:
-    return getattr(context, "verify_mode", None) == ssl.CERT_REQUIRED
 
 
 def open_to_anyone(doing: str, what: str) -> ValueError:

@@ -11,7 +11,7 @@ from .._core.source import Source
 from .._core.tasks.guard import refuse_asyncio
 from .._core.tasks.nursery import open_hidden_nursery
 from .._http.exchange import Exchange
-from .._http.messages.credentials import refuse_plaintext
+from .._http.messages.credentials import asks_for_certificates, refuse_plaintext
 from .._http.messages.hosts import is_loopback
 from .._http.server import HTTPServer, ServerSettings, open_http_server
 from .._wire.limits import Limits
@@ -97,7 +97,7 @@ async def open_server(
     if not authorizer.tokenless and isinstance(bind, str):
         tls = ssl_context is not None
         refuse_plaintext("callers' tokens", bind, tls=tls, allow_plaintext=allow_plaintext)
-    if getattr(ssl_context, "verify_mode", None) != ssl.CERT_REQUIRED:
+    if not asks_for_certificates(ssl_context):
         authorizer.check_lending(api.backend)
     settings = ServerSettings(
         ssl_context=ssl_context,

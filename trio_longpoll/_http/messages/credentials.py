@@ -1,6 +1,7 @@
 """Keeping tokens, passwords and API keys off unencrypted networks, and out of errors and logs."""
 
 import re
+import ssl
 
 from .hosts import is_loopback
 
@@ -54,3 +55,7 @@ def hide_password(address: str) -> str:
         return address
     scheme, slashes, _ = before.partition("://")
     return f"{scheme}://***@{host}" if slashes and "@" not in scheme else f"***@{host}"
+
+
+def asks_for_certificates(context: ssl.SSLContext | None) -> bool:
+    return getattr(context, "verify_mode", None) == ssl.CERT_REQUIRED

@@ -128,12 +128,16 @@ async def test_calls_keep_their_order_unless_callers_have_lately_been_leaving(au
         assert await order_after_leavers(5, 60) == [0, 1, 2]
 
 
+async def call_while_it_hangs(router, replica):
+    replica.seconds = 1000
+    for _ in range(100):
+        router.submit(None, deadline=trio.current_time() + 1)
+        await trio.sleep(0.1)
+
+
 async def test_a_replica_that_hung_has_all_its_slots_again_later(autojump_clock):
     async with open_fleet("a") as (router, fleet):
-        fleet["a"].seconds = 1000
-        for _ in range(100):
-            router.submit(None, deadline=trio.current_time() + 1)
-            await trio.sleep(0.1)
+        await call_while_it_hangs(router, fleet["a"])
         await wait_all_tasks_blocked()
         assert router.statistics().in_flight < 3
         await trio.sleep(30)
@@ -144,10 +148,7 @@ async def test_a_replica_that_hung_has_all_its_slots_again_later(autojump_clock)
 
 async def test_a_limit_lapses_although_a_stream_that_never_ends_holds_its_slot(autojump_clock):
     async with open_fleet("a") as (router, fleet):
-        fleet["a"].seconds = 1000
-        for _ in range(100):
-            router.submit(None, deadline=trio.current_time() + 1)
-            await trio.sleep(0.1)
+        await call_while_it_hangs(router, fleet["a"])
         await trio.sleep(2)
         fleet["a"].seconds = 0
         async with router.stream(None) as chunks:

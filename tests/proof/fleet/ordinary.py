@@ -9,13 +9,13 @@ SEED`` replays one.
 """
 
 import math
-import sys
 from collections import Counter
 from contextlib import AsyncExitStack, suppress
 
 import attrs
 import trio
 
+from tests.proof.fleet.simulation import replay
 from tests.proof.simulation import run_seeded
 from tests.support.memory import living_tasks
 from tests.support.network import MemoryNetwork
@@ -313,8 +313,4 @@ def simulate(seed, trace):
 
 
 if __name__ == "__main__":
-    events = []
-    try:
-        simulate(int(sys.argv[1]), events)
-    finally:
-        print(*(f"{time:8.3f} {' '.join(map(str, words))}" for time, words in events), sep="\n")
+    replay(simulate)

@@ -203,9 +203,14 @@ def simulate(seed, trace):
     run_seeded(seed, _run, trace)
 
 
-if __name__ == "__main__":
+def replay(simulate):
+    """Run the seed that the command line names, and print its events even if it fails."""
     events = []
     try:
         simulate(int(sys.argv[1]), events)
     finally:
         print(*(f"{time:8.3f} {' '.join(map(str, words))}" for time, words in events), sep="\n")
+
+
+if __name__ == "__main__":
+    replay(simulate)

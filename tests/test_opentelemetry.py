@@ -11,8 +11,8 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
+from tests.routing.calls.test_hedging import FirstByName
 from tests.routing.fleet import open_fleet, spread
-from tests.routing.test_hedging import FirstByName
 from tests.transports.work import add_methods, grpc_request, respond
 from trio_longpoll import (
     BackPressureError,

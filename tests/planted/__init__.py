@@ -143,14 +143,14 @@ FAULTS = [
         "_routing/discovery/registration.py",
         "if not superseded and not intact",
         "if not intact",
-        "tests/routing/test_registration.py",
+        "tests/routing/discovery/test_registration.py",
     ),
     Fault(
         "take an expiry for a removal",
         "_routing/discovery/membership.py",
         "(expired or batch.reset)",
         "batch.reset",
-        "tests/routing/test_membership.py",
+        "tests/routing/discovery/test_membership.py",
     ),
     Fault(
         "have a gateway with no key answer to any name",

@@ -7,7 +7,7 @@ import pytest
 import trio
 
 from tests.client.cache_files import state_in
-from tests.routing.test_cancellation import Canceller
+from tests.routing.tasks.test_cancellation import Canceller
 from tests.support.batches import values
 from tests.support.memory import living_tasks
 from trio_longpoll import open_client, open_host, open_server, open_value, open_view, run_callbacks

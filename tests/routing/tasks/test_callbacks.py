@@ -6,9 +6,8 @@ from functools import partial
 import pytest
 import trio
 
+from tests.routing.fleet import is_idle, open_fleet
 from trio_longpoll import CallCancelledError, Reply, open_host, open_router
-
-from .fleet import is_idle, open_fleet
 
 
 async def asynchronous(_):

@@ -5,6 +5,7 @@ import pytest
 import trio
 import trio.testing
 
+from tests.routing.fleet import Fleet, only, open_fleet, spread
 from tests.support.serving import Restartable
 from trio_longpoll import (
     BackPressureError,
@@ -14,8 +15,6 @@ from trio_longpoll import (
     open_router,
 )
 from trio_longpoll._routing.operating.reports import read_report
-
-from .fleet import Fleet, only, open_fleet, spread
 
 
 async def values(source):

@@ -7,13 +7,12 @@ import pytest
 import trio
 from trio.testing import wait_all_tasks_blocked
 
+from tests.routing.fleet import at_once, is_idle, only, open_fleet, open_local, spread, state
 from trio_longpoll import Locality, NoReplicaError, Replica, Reply, open_host, open_router
 from trio_longpoll._core.tasks.slices import run_at_once
 from trio_longpoll._routing.operating.status import status_steps
 from trio_longpoll._routing.replica import from_record, to_record
 from trio_longpoll.transports.local import LocalTransport
-
-from .fleet import at_once, is_idle, only, open_fleet, open_local, spread, state
 
 
 async def states_in_status(host):

@@ -6,8 +6,7 @@ from trio.testing import wait_all_tasks_blocked
 
 from tests.benchmarks.programs.ordinary import ordinary
 from tests.benchmarks.programs.simulating import simulate
-
-from .fleet import at_once, only, open_fleet, open_local
+from tests.routing.fleet import at_once, only, open_fleet, open_local
 
 DROPS = {"finishes_abandoned": False}
 

@@ -9,9 +9,8 @@ import pytest
 import trio
 from trio.testing import wait_all_tasks_blocked
 
+from tests.routing.fleet import Fleet, open_fleet, spread
 from trio_longpoll import BackPressureError, NoReplicaError, open_client, open_router
-
-from .fleet import Fleet, open_fleet, spread
 
 
 async def functions_called(work):

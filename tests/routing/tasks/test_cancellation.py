@@ -6,6 +6,7 @@ import pytest
 import trio
 from trio.testing import wait_all_tasks_blocked
 
+from tests.routing.fleet import Fleet, is_idle, open_fleet, open_local, spread
 from trio_longpoll import (
     CallCancelledError,
     Hedge,
@@ -16,8 +17,6 @@ from trio_longpoll import (
     open_router,
     register,
 )
-
-from .fleet import Fleet, is_idle, open_fleet, open_local, spread
 
 
 class Canceller(trio.abc.Instrument):

@@ -7,6 +7,7 @@ import pytest
 import trio
 from trio.testing import wait_all_tasks_blocked
 
+from tests.routing.fleet import is_idle, only, open_fleet, open_local, spread, state
 from trio_longpoll import (
     PeakEWMA,
     ReplicaDiedError,
@@ -15,8 +16,6 @@ from trio_longpoll import (
     RoundRobin,
     open_router,
 )
-
-from .fleet import is_idle, only, open_fleet, open_local, spread, state
 
 FOR_EVER = 1e9
 

@@ -2,6 +2,7 @@ import pytest
 import trio
 from trio.testing import wait_all_tasks_blocked
 
+from tests.routing.fleet import Fleet, Script
 from tests.support.serving import Restartable
 from trio_longpoll import (
     AuthError,
@@ -14,8 +15,6 @@ from trio_longpoll import (
     register,
 )
 from trio_longpoll._core.source import backend_of
-
-from .fleet import Fleet, Script
 
 KEY = "replicas/s/a"
 OLD, NEW = Replica("a", "old"), Replica("a", "new")

@@ -5,9 +5,8 @@ import pytest
 import trio
 
 from tests.benchmarks.programs.simulating import simulate
+from tests.routing.fleet import is_idle, only, open_fleet, spread
 from trio_longpoll import Hedge, ReplicaUnavailableError
-
-from .fleet import is_idle, only, open_fleet, spread
 
 
 class FirstByName:

@@ -2,6 +2,7 @@ import pytest
 import trio
 from trio.testing import assert_checkpoints, wait_all_tasks_blocked
 
+from tests.routing.fleet import at_once, is_idle, only, open_fleet
 from trio_longpoll import (
     BackPressureError,
     NoReplicaError,
@@ -9,8 +10,6 @@ from trio_longpoll import (
     ReplicaUnavailableError,
     open_router,
 )
-
-from .fleet import at_once, is_idle, only, open_fleet
 
 
 async def test_a_call_returns_the_response_and_is_a_checkpoint(autojump_clock):

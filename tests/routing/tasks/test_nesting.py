@@ -6,9 +6,8 @@ from contextlib import AsyncExitStack
 import pytest
 import trio
 
+from tests.routing.fleet import is_idle, open_fleet, open_local, state
 from trio_longpoll import ReplicaUnavailableError
-
-from .fleet import is_idle, open_fleet, open_local, state
 
 
 async def test_a_time_limit_may_cover_only_the_wait_for_a_reservation(autojump_clock):

@@ -5,10 +5,9 @@ from collections import Counter
 import pytest
 import trio
 
+from tests.routing.fleet import is_idle, open_fleet, open_local
 from trio_longpoll import BackPressureError, Reply
 from trio_longpoll._routing.calls.call import CallSpec
-
-from .fleet import is_idle, open_fleet, open_local
 
 
 @pytest.mark.parametrize("slots", [1, 3, 10])

@@ -9,9 +9,8 @@ import trio
 from trio.testing import wait_all_tasks_blocked
 
 from tests.benchmarks.programs.simulating import simulate
+from tests.routing.fleet import Fleet, is_idle, only, open_fleet, open_local, spread
 from trio_longpoll import BackPressureError, ReplicaBusyError, Reply, open_host, open_router
-
-from .fleet import Fleet, is_idle, only, open_fleet, open_local, spread
 
 
 @asynccontextmanager

@@ -8,6 +8,7 @@ import pytest
 import trio
 from trio.testing import wait_all_tasks_blocked
 
+from tests.routing.fleet import Fleet, at_once, only, open_fleet, spread, state
 from trio_longpoll import (
     Access,
     AuthError,
@@ -27,8 +28,6 @@ from trio_longpoll._core.tasks.slices import run_at_once
 from trio_longpoll._routing.operating.status import status_steps
 from trio_longpoll._routing.replica import from_record
 from trio_longpoll._routing.settings import Settings
-
-from .fleet import Fleet, at_once, only, open_fleet, spread, state
 
 
 async def set_live(fleet, value):

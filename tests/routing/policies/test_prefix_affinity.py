@@ -4,10 +4,9 @@ import pytest
 import trio
 from trio.testing import wait_all_tasks_blocked
 
+from tests.routing.fleet import at_once, open_fleet, spread
 from trio_longpoll import PrefixAffinity, RoundRobin
 from trio_longpoll._routing.policies import prefix
-
-from .fleet import at_once, open_fleet, spread
 
 SYSTEM = "You answer questions about trains, briefly and politely. " * 20
 

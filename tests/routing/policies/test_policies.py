@@ -8,6 +8,7 @@ import trio
 from trio.testing import wait_all_tasks_blocked
 
 from tests.benchmarks.programs.simulating import simulate
+from tests.routing.fleet import at_once, only, open_fleet, open_local, spread
 from trio_longpoll import (
     ConsistentHash,
     Locality,
@@ -18,8 +19,6 @@ from trio_longpoll import (
     Replica,
     RoundRobin,
 )
-
-from .fleet import at_once, only, open_fleet, open_local, spread
 
 BALANCING = [PowerOfTwoChoices, RandomChoice, RoundRobin]
 

@@ -2,6 +2,7 @@ import pytest
 import trio
 from trio.testing import wait_all_tasks_blocked
 
+from tests.routing.fleet import at_once, is_idle, only, open_fleet, spread, state
 from trio_longpoll import (
     Ejection,
     NoReplicaError,
@@ -12,8 +13,6 @@ from trio_longpoll import (
     RetryBudget,
     RoundRobin,
 )
-
-from .fleet import at_once, is_idle, only, open_fleet, spread, state
 
 
 def lost():

@@ -6,6 +6,7 @@ import pytest
 import trio
 from trio.testing import wait_all_tasks_blocked
 
+from tests.routing.fleet import Fleet, Script, open_fleet, spread
 from tests.support.serving import Restartable
 from trio_longpoll import (
     AuthError,
@@ -18,8 +19,6 @@ from trio_longpoll import (
 )
 from trio_longpoll._core.publish import Publish
 from trio_longpoll._core.source import backend_of
-
-from .fleet import Fleet, Script, open_fleet, spread
 
 
 async def test_replicas_that_stay_keep_their_connections_and_counts(autojump_clock, caplog):

@@ -4,7 +4,6 @@
 """
 
 import logging
-import random as shared_random
 import sys
 from contextlib import AsyncExitStack, contextmanager
 from random import Random
@@ -15,6 +14,7 @@ from trio.testing import MockClock
 
 from tests.support.memory import living_tasks
 from tests.support.network import MemoryNetwork
+from tests.support.seeding import seeded
 from trio_longpoll import Batch, open_client
 from trio_longpoll._core.tasks.nursery import open_hidden_nursery
 
@@ -39,20 +39,14 @@ class ErrorsLogged(logging.Handler):
 def _seeded(seed):
     """Put every source of chance under the seed, trio's order of tasks included."""
     random = Random(seed)
-    state = shared_random.getstate()
-    shared_random.seed(seed)
     with (
-        patch("trio._core._run._ALLOW_DETERMINISTIC_SCHEDULING", True),
-        patch("trio._core._run._r", Random(seed)),
+        seeded(seed),
         patch("secrets.token_hex", lambda size: random.randbytes(size).hex()),
         patch("trio_longpoll._core.state.changes.KEPT_REMOVALS", random.choice([0, 1, 500])),
         patch("trio_longpoll._core.state.sorted_keys.RUN_LENGTH", random.choice([1, 512])),
         patch("trio_longpoll._core.tasks.slices.SLICE", random.choice([1, 2, 1024])),
     ):
-        try:
-            yield random
-        finally:
-            shared_random.setstate(state)
+        yield random
 
 
 def simulate(seed, trace):

@@ -13,6 +13,7 @@ import trio
 import trio.testing
 
 import trio_longpoll
+from tests.support.seeding import seeded
 from trio_longpoll import BackPressureError, Replica, open_host, open_router
 from trio_longpoll.transports.local import LocalTransport
 
@@ -31,18 +32,10 @@ COSTS = {
 
 def simulate(scenario, seed, **arguments):
     """Run a scenario, or the one below that has this name, repeatably."""
-    # trio shuffles the tasks of each turn. These are its hooks for doing so repeatably.
-    scheduler = trio._core._run
-    before = scheduler._ALLOW_DETERMINISTIC_SCHEDULING, random.getstate()
-    scheduler._ALLOW_DETERMINISTIC_SCHEDULING = True
-    scheduler._r.seed(seed)
-    random.seed(f"router {seed}")
-    try:
+    with seeded(seed):
+        random.seed(f"router {seed}")  # So that the router does not draw what the callers do.
         main = partial(globals().get(scenario, scenario), random.Random(seed), **arguments)
         return trio.run(main, clock=trio.testing.MockClock(autojump_threshold=0))
-    finally:
-        scheduler._ALLOW_DETERMINISTIC_SCHEDULING = before[0]
-        random.setstate(before[1])
 
 
 async def in_runner(**arguments):

@@ -2,6 +2,7 @@
 
 import math
 from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Mapping
 from itertools import accumulate
 from typing import Literal, TypeAlias, final
@@ -13,6 +14,9 @@ from .replica import Replica
 State: TypeAlias = Literal[
     "connecting", "usable", "unhealthy", "unavailable", "draining", "ejected"
 ]
+
+#: What a caller can get.
+ANSWERED, FAILED, SHED, GAVE_UP = range(4)
 
 BOUNDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0)
 
@@ -118,5 +122,7 @@ class Totals:
     hedges: int = 0
     probes: int = 0
     ejections: int = 0
+    #: By model, how many calls have ended in each of the four ways.
+    outcomes: dict[str | None, list[int]] = attrs.Factory(lambda: defaultdict(lambda: [0] * 4))
     queue_wait: Buckets = attrs.Factory(Buckets)
     latency: Buckets = attrs.Factory(Buckets)

@@ -31,6 +31,8 @@ class Reply(Generic[Response_co]):
             given fewer calls, and an idempotent call may go to another.
         rejected: The answer blames the request, as other HTTP 4xx do. It ejects no replica, and
             does not count as a quick reply.
+        status: The protocol's code for an answer that is not good, such as 500. The reason for an
+            ejection names it.
     """
 
     value: Response_co
@@ -39,6 +41,7 @@ class Reply(Generic[Response_co]):
     contended: bool = False
     overloaded: bool = False
     rejected: bool = False
+    status: int | str | None = None
 
 
 class Connection(Protocol[Request_contra, Response_co]):
@@ -52,7 +55,8 @@ class Connection(Protocol[Request_contra, Response_co]):
     To serve :meth:`Router.stream`, it also needs the method of :class:`StreamingConnection`.
     If it has a synchronous ``update_replica(replica)``, that is given each later record. If it has
     ``is_fault(error)``, an application's error for which that is true counts as a failed reply,
-    and likewise with ``is_overload(error)`` as an overloaded one.
+    and likewise with ``is_overload(error)`` as an overloaded one. ``status_of(error)`` may give
+    the protocol's code for such an error, like :attr:`Reply.status`.
     """
 
     async def call(self, request: Request_contra, /) -> Reply[Response_co]:

@@ -20,10 +20,11 @@ import trio
 from trio.lowlevel import enable_ki_protection
 
 from ..._core.tasks.guard import Guard
-from ..errors import ReplicaBusyError, ReplicaUnavailableError
+from ..errors import BackPressureError, ReplicaBusyError, ReplicaUnavailableError
 from ..replicas import evidence
 from ..replicas.attempt import Attempt
 from ..replicas.history import Verdict
+from ..statistics import ANSWERED, FAILED, GAVE_UP, SHED
 from ..transport import Reply
 from . import tracing
 from .call import Call, CallSpec
@@ -173,7 +174,8 @@ class Door:
         if reply.failed or reply.overloaded or reply.rejected:
             verdict: Verdict = "full" if reply.overloaded else "fault" if reply.failed else "error"
             attempt.outcome = "failed" if reply.failed else "replied"
-            evidence.erred(table, attempt, verdict, "a failed reply", now)
+            how = "a failed reply" if reply.status is None else f"status {reply.status}"
+            evidence.erred(table, attempt, verdict, how, now)
             if self._goes_on_after_answer(call, attempt, now):
                 return False
             table.totals.failures += reply.failed
@@ -280,6 +282,11 @@ class Door:
 
     def _leave(self, call: Call, now: float, gave_up: bool) -> None:
         call.has_left, call.wake = True, None
+        outcomes, model, attempt = self.table.totals.outcomes, call.spec.model, call.attempt
+        if model not in outcomes and model not in self.table.models:
+            model = None  # Callers can name any number of models.
+        is_good = attempt is not None and attempt.verdict == "good" and not call.has_failed
+        outcomes[model][ANSWERED if is_good else _outcome_of(call)] += 1
         self.queue.leave(call, now, gave_up=gave_up)
         if call.trace is not None:
             call.trace.end(0 if call.attempt else now - call.since)
@@ -310,7 +317,7 @@ class Door:
             verdict = _verdict_of(attempt.member.connection, error)
             outcome = attempt.outcome = "failed" if verdict == "fault" else "replied"
             attempt.member.health.all_errors += verdict == "error"
-            evidence.erred(table, attempt, verdict, f"the error {type(error).__name__}", now)
+            evidence.erred(table, attempt, verdict, _name_of(attempt.member.connection, error), now)
         if was_pending:
             attempt.outcome = outcome
 
@@ -396,6 +403,22 @@ def _verdict_of(connection: object, error: Exception) -> Verdict:
         if (test := getattr(connection, name, None)) is not None and test(error):
             return verdict
     return "error"
+
+
+def _name_of(connection: object, error: Exception) -> str:
+    status = connection.status_of(error) if hasattr(connection, "status_of") else None
+    return f"the error {type(error).__name__}" if status is None else f"status {status}"
+
+
+def _outcome_of(call: Call) -> int:
+    """What the caller of a call that is ending has got."""
+    attempt = call.attempt
+    verdict, outcome = (None, None) if attempt is None else (attempt.verdict, attempt.outcome)
+    if verdict == "full" or isinstance(call.error, BackPressureError):
+        return SHED
+    if call.has_failed or outcome == "failed":
+        return FAILED
+    return ANSWERED if verdict == "good" or outcome == "replied" else GAVE_UP
 
 
 def _add_note(error: Exception, note: str) -> None:

@@ -53,7 +53,8 @@ class Connector:
                 seconds = max(seconds, min(2 * seconds, LONGEST_CONNECT_SECONDS))
             except Exception as error:
                 address = member.replica.address
-                reason = f"cannot connect to {hide_password(address)!r}: {error!r}"
+                why = str(error) or type(error).__name__
+                reason = f"cannot connect to {hide_password(address)!r}: {why}"
                 reason = reason.replace(address, hide_password(address))
                 if not self._wanted:
                     logger.exception("closing the connection to %r failed", member.replica.id)

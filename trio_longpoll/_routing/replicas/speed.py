@@ -145,7 +145,8 @@ class Speed:
 
     def last_slowness(self) -> float:
         """What it last showed, if that was enough to be avoided. This does not fade."""
-        return max(exp(self._excess) if self._believed else 1.0, self._floor_slowness)
+        floor = 1.0 if self._unanswered == 1 else self._floor_slowness  # It may be a user's Stop.
+        return max(exp(self._excess) if self._believed else 1.0, floor)
 
     def _has_floor(self, now: float, busy: bool) -> bool:
         return self._floor > 0 and (busy or now < self._floor_lapses_at)

@@ -120,6 +120,9 @@ class GRPCConnection:
         """Whether an error of a call or a stream says that there are too many, as HTTP 429 does."""
         return isinstance(error, grpc.Call) and error.code() is grpc.StatusCode.RESOURCE_EXHAUSTED
 
+    def status_of(self, error: Exception) -> str | None:
+        return error.code().name if isinstance(error, grpc.Call) else None
+
     def is_fault(self, error: Exception) -> bool:
         """Whether an error of a call or a stream counts against the replica, as HTTP 5xx does."""
         if not isinstance(error, grpc.Call):

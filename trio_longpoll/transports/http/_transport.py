@@ -162,7 +162,7 @@ class HTTPConnection:
         if status < 400:
             return Reply(value, queue_length, False, contended)
         is_full = status in (429, 503)
-        return Reply(value, queue_length, status >= 500, contended, is_full, status < 500)
+        return Reply(value, queue_length, status >= 500, contended, is_full, status < 500, status)
 
     def explain(self, error: Exception) -> Exception:
         """The error for the router. If this machine is out of sockets, it blames no replica."""

@@ -63,7 +63,9 @@ class HTTPServer:
         self._context = contextvars.copy_context()
         self._handle, self.request_type = handle, request_type
         self.head_timeout, self.idle_timeout = settings.head_timeout, settings.idle_timeout
-        self.is_stopping = False
+        #: While it drains it serves as ever, but each response ends its connection. A caller is
+        #: told of that close, whereas the close of an idle connection may cross its next request.
+        self.is_draining = self.is_stopping = False
         self.machines: set[Any] = set()
         self.idle: dict[Connection, None] = {}
         #: Those that are open, taken over or not.
@@ -107,7 +109,7 @@ class HTTPServer:
     def stop(self) -> None:
         if self.is_stopping:
             return
-        self.is_stopping = True
+        self.is_draining = self.is_stopping = True
         self._retry.close()
         self.reactor.watch(self._listening.fileno(), 0, self)
         self._listening.close()

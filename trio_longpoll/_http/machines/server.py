@@ -131,7 +131,7 @@ class Request:
             lines += b"transfer-encoding: chunked\r\n"
         if self.method == "HEAD":
             self._framing = "no body"
-        self.keep_alive &= self.body_received and not self.connection.server.is_stopping
+        self.keep_alive &= self.body_received and not self.connection.server.is_draining
         end = b"\r\n" if self.keep_alive or status == 101 else b"connection: close\r\n\r\n"
         self._head, self.started = self.connection.rest_of(status_line(status) + lines + end), True
 
@@ -179,6 +179,7 @@ class Server(Protocol):
     request_type: type[Request]
     head_timeout: float
     idle_timeout: float
+    is_draining: bool
     is_stopping: bool
     #: The connections and tunnels that it waits for when it stops, and closes after the grace.
     machines: set[Any]

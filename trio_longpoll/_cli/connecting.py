@@ -1,13 +1,17 @@
 """From flags and variables to a client, and to TLS contexts."""
 
+import logging
 import os
 import ssl
+import stat
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractAsyncContextManager, contextmanager
-from typing import NoReturn
+from typing import Any, NoReturn, Self
 
 from .._client.client import Client, open_client
+
+logger = logging.getLogger("trio_longpoll.cli")
 
 DEFAULT_URL = "http://127.0.0.1:7411"
 
@@ -34,28 +38,73 @@ def client_context(
     authority: str | None, certificate: str | None, key: str | None, flags: str
 ) -> ssl.SSLContext | None:
     """The context that three flags ask for, or None. ``flags`` starts their names, for errors."""
-    if authority is None and certificate is None and key is None:
-        return None
-    with _loading(f"{flags}-ca {authority}"):
-        context = ssl.create_default_context(cafile=authority)
-    if certificate is not None or key is not None:
-        _load_identity(context, certificate, key, flags)
-    return context
+
+    def load() -> ssl.SSLContext:
+        with _loading(f"{flags}-ca {authority}"):
+            context = ssl.create_default_context(cafile=authority)
+        if certificate is not None or key is not None:
+            _load_identity(context, certificate, key, flags)
+        return context
+
+    return _FollowedContext.of(load, authority, certificate, key)
 
 
 def server_context(
     certificate: str | None, key: str | None, client_authority: str | None
 ) -> ssl.SSLContext | None:
-    if certificate is None and key is None and client_authority is None:
+    def load() -> ssl.SSLContext:
+        # Not create_default_context, which may trust the system's authorities for clients as well.
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        _load_identity(context, certificate, key, "--tls")
+        if client_authority is not None:
+            with _loading(f"--tls-client-ca {client_authority}"):
+                context.load_verify_locations(client_authority)
+            context.verify_mode = ssl.CERT_REQUIRED
+        return context
+
+    return _FollowedContext.of(load, certificate, key, client_authority)
+
+
+class _FollowedContext(ssl.SSLContext):
+    """Gives each new connection the certificates that are in some files at that time.
+
+    A look at the files costs far less than the handshake that follows it. So no signal is needed,
+    which is as well, since Kubernetes sends none when it renews a mounted Secret.
+    """
+
+    _load: Callable[[], ssl.SSLContext]
+    _files: list[str]
+    _versions: list[object]
+    _current: ssl.SSLContext
+
+    @classmethod
+    def of(cls, load: Callable[[], ssl.SSLContext], *given: str | None) -> Self | None:
+        if not (files := [each for each in given if each is not None]):
+            return None
+        versions, first = list(map(_version_of, files)), load()
+        self = cls(first.protocol)
+        self.verify_mode = first.verify_mode
+        self._load, self._files, self._versions, self._current = load, files, versions, first
+        return self
+
+    def wrap_bio(self, *arguments: Any, **options: Any) -> ssl.SSLObject:
+        if (versions := list(map(_version_of, self._files))) != self._versions:
+            self._versions = versions
+            try:
+                self._current = self._load()
+                logger.info("read %s again", ", ".join(self._files))
+            except ValueError as error:
+                logger.error("the last good certificates stay: %s", error)
+        return self._current.wrap_bio(*arguments, **options)
+
+
+def _version_of(file: str) -> object:
+    try:
+        found = os.stat(file)
+    except OSError:
         return None
-    # Not create_default_context, which may trust the system's authorities for clients as well.
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    _load_identity(context, certificate, key, "--tls")
-    if client_authority is not None:
-        with _loading(f"--tls-client-ca {client_authority}"):
-            context.load_verify_locations(client_authority)
-        context.verify_mode = ssl.CERT_REQUIRED
-    return context
+    # A pipe, such as the shell's <(...), can be read only once.
+    return stat.S_ISREG(found.st_mode) and (found.st_ino, found.st_size, found.st_ctime_ns)
 
 
 def _load_identity(

@@ -28,6 +28,7 @@ from .current import read, read_unleased, values_of
 from .documents import STDIN, parse_state, read_bytes
 from .edits import Change, RefusedError, check_usable, edit, is_settings, keep_steering, steering_of
 from .output import count, warn
+from .signals import catch_reloads
 from .writing import report
 
 logger = logging.getLogger("trio_longpoll.cli")
@@ -50,7 +51,7 @@ async def load(options: Namespace) -> None:
         if file is None:
             await loader.publish()
             return
-        async with until_signalled(), open_hidden_nursery() as nursery:
+        async with until_signalled(), catch_reloads(), open_hidden_nursery() as nursery:
             nursery.start_soon(file.follow, loader.take, loader.complain)
             await nursery.start(loader.follow_resets)
             await loader.keep_published()

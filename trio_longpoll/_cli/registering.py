@@ -28,9 +28,10 @@ from .._wire.values import encode_value
 from .command import Command, add_list
 from .connecting import connect
 from .sidecar.checks import parse_check, port_of
-from .sidecar.child import open_child
+from .sidecar.child import Child, open_child
 from .sidecar.listing import Checker, ServerListing
 from .sidecar.routers import Routers
+from .signals import catch_reloads
 
 logger = logging.getLogger("trio_longpoll.register")
 
@@ -61,10 +62,16 @@ async def register(options: Namespace) -> int:
     )
     command = [word.replace(PORT, port) for word in options.program]
     variables = {"PORT": port} if PORT in options.address else {}
-    child = None
+    child: Child | None = None
+
+    def pass_on(number: signal.Signals) -> None:
+        if child is not None:
+            child.send_signal(number)
+
     async with (
         connect(options) as client,
         until_signalled(lambda signal: logger.info("shutting down on %s", signal.name)),
+        catch_reloads(pass_on),
         AsyncExitStack() as stack,
     ):
         if command:

@@ -36,6 +36,7 @@ from .._server.access.file import open_access
 from .command import PROGRAM, Command, add_list
 from .connecting import client_context, server_context, split_urls, variable
 from .output import json_line, show
+from .signals import catch_reloads
 
 logger = logging.getLogger("trio_longpoll.cli")
 
@@ -86,6 +87,7 @@ async def serve(options: Namespace) -> None:
 
     async with (
         until_signalled(),
+        catch_reloads(),
         nullcontext() if options.access is None else open_access(options.access) as access,
         _open_source(options) as (source, what),
         open_server(

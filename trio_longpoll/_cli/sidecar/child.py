@@ -21,8 +21,9 @@ REAPER = Path(__file__).with_name("reaper.py")
 class Child:
     """Owns what the reaper has told of the command."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, to_reaper: socket.socket) -> None:
         self.name = name
+        self._to_reaper = to_reaper
         self.pid: int | None = None
         #: Why it could not be started.
         self.failure = "the process that was to start it has died"
@@ -32,13 +33,19 @@ class Child:
         self.started = trio.Event()
         self.exited = trio.Event()
 
+    def send_signal(self, number: signal.Signals) -> None:
+        logger.info("passing %s on to %s", number.name, self.name)
+        with suppress(OSError):  # It may be stopping.
+            self._to_reaper.send(bytes([number]))
+
     async def follow(self, reaper: trio.SocketStream) -> None:
         """Take in the reaper's lines until it has ended."""
         unread = b""
-        async for data in reaper:
-            *lines, unread = (unread + data).split(b"\n")
-            for event, number in map(bytes.split, lines):
-                self._note(event, int(number))
+        with suppress(trio.BrokenResourceError):  # It has ended with a signal's number unread.
+            async for data in reaper:
+                *lines, unread = (unread + data).split(b"\n")
+                for event, number in map(bytes.split, lines):
+                    self._note(event, int(number))
         if self.pid is not None and not self.exited.is_set():
             logger.error("the process that watched over %s was killed; killing it too", self.name)
             with suppress(ProcessLookupError, PermissionError):
@@ -78,8 +85,8 @@ async def open_child(
     Raises:
         ValueError: The command cannot be run.
     """
-    child = Child(command[0])
     ours, theirs = socket.socketpair()
+    child = Child(command[0], ours)
     async with trio.SocketStream(trio.socket.from_stdlib_socket(ours)) as stream:
         with theirs, trio.CancelScope(shield=True):
             settings = map(str, (REAPER, theirs.fileno(), int(stop_signal), stop_seconds))

@@ -7,8 +7,9 @@ own that outlive it. So this program stands between the two. It stops the comman
 closes the socket, which the kernel does for a parent that dies. On Linux it also adopts every
 orphan among the command's descendants, so that it can stop those that left the process group.
 
-It writes lines to the socket: ``started PID`` or ``failed ERRNO``, and then ``exited CODE``. It
-ends when no process is left. It imports only the standard library, to stay small and start fast.
+It writes lines to the socket: ``started PID`` or ``failed ERRNO``, and then ``exited CODE``.
+Each byte that it reads there is the number of a signal for the command. It ends when no process is
+left. It imports only the standard library, to stay small and start fast.
 """
 
 import ctypes
@@ -51,8 +52,8 @@ class Reaper:
         os.set_blocking(wake, False)
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
         # The parent decides when to stop. Handlers, since the command would inherit a SIG_IGN.
-        for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, lambda number, frame: None)
+        for name in ("SIGCHLD", "SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2"):
+            signal.signal(signal.Signals[name], lambda number, frame: None)
         prctl(PR_SET_CHILD_SUBREAPER, 1)
 
     def run(self, command: list[str], stop_signal: int, stop_seconds: float) -> None:
@@ -68,10 +69,19 @@ class Reaper:
             return
         self._tell(f"started {self._command.pid}")
         while self._reap() and self._command.returncode is None:
-            if self._sleep(None, self._parent):
+            if self._sleep(None, self._parent) and not self._pass_signal_on():
                 break
         self._stop(stop_signal, time.monotonic() + stop_seconds)
         self._kill()
+
+    def _pass_signal_on(self) -> bool:
+        """Send the command a signal that the parent asks for. Return False if that has gone."""
+        with suppress(ConnectionError):
+            for number in os.read(self._parent, 1):
+                with suppress(PermissionError):
+                    os.kill(self._command.pid, number)
+                return True
+        return False
 
     def _stop(self, stop_signal: int, deadline: float) -> None:
         """Ask the command to stop. It may want to stop its workers itself, so they come after."""

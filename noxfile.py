@@ -38,7 +38,7 @@ nox.options.reuse_venv = "yes"
 nox.options.default_venv_backend = "venv"
 
 PROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
-WITH_EXTRAS = ("-e", ".[grpc,opentelemetry,prometheus]")
+WITH_EXTRAS = ("-e", ".[grpc,httpx,kubernetes,opentelemetry,prometheus]")
 LONG_RUNNING = [
     "tests/proof",
     "tests/core",

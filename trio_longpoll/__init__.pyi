@@ -26,6 +26,7 @@ from ._gateway.opening import Gateway as Gateway
 from ._gateway.opening import open_gateway as open_gateway
 from ._lead import Leadership as Leadership
 from ._lead import lead as lead
+from ._routing.discovery.discovering import discover as discover
 from ._routing.discovery.registration import Registration as Registration
 from ._routing.discovery.registration import register as register
 from ._routing.errors import BackPressureError as BackPressureError

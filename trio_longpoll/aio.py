@@ -28,6 +28,7 @@ from ._bridge.mailboxes import BatchMailbox
 from ._bridge.options import (
     CallOptions,
     ClientOptions,
+    DiscoverOptions,
     HistoryOptions,
     PublishOptions,
     RegisterOptions,
@@ -43,7 +44,7 @@ from ._core.source import NO_UPDATES
 from ._core.state.batch import Batch
 from ._routing import opening
 from ._routing.calls.call import Where
-from ._routing.discovery import registration
+from ._routing.discovery import discovering, registration
 from ._routing.replica import Replica
 from ._routing.settings import RouterOptions
 from ._routing.transport import StreamingTransport, Transport
@@ -57,6 +58,7 @@ __all__ = [
     "Registration",
     "Router",
     "Value",
+    "discover",
     "open_client",
     "open_router",
     "open_value",
@@ -399,3 +401,15 @@ def register(
     """List a replica in a service, as :func:`trio_longpoll.register` does."""
     bound = opener(registration.register, source, service, replica, **options)
     return AsyncioBlock(*bound, Registration, timeout)
+
+
+def discover(
+    source: handles.ClientHandle,
+    service: str,
+    *targets: str,
+    timeout: float | None = None,
+    **options: Unpack[DiscoverOptions],
+) -> AbstractAsyncContextManager[None]:
+    """List the replicas that some targets name, as :func:`trio_longpoll.discover` does."""
+    bound = opener(discovering.discover, source, service, *targets, **options)
+    return AsyncioBlock(*bound, lambda *_: None, timeout)

@@ -9,6 +9,7 @@ interrupts.
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from itertools import repeat
+from types import NoneType
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, final, overload
 
 import trio
@@ -32,6 +33,7 @@ __all__ = [
     "Registration",
     "Router",
     "Value",
+    "discover",
     "open_client",
     "open_router",
     "open_value",
@@ -141,6 +143,7 @@ class Registration(handles.RegistrationHandle, Blocking):
 open_client = opens(aio.open_client, Client)
 open_view = opens(aio.open_view, Value[Mapping[str, Any]])
 register = opens(aio.register, Registration)
+discover = opens(aio.discover, NoneType)
 
 if TYPE_CHECKING:  # A type checker cannot carry overloads through a function such as ``opens``.
 

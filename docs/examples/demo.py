@@ -24,7 +24,7 @@ import trio
 
 from trio_longpoll import Client, open_client
 
-GATEWAY = "gateway llm --port 0 --attempt-timeout 2"
+GATEWAY = "gateway llm --port 0 --attempt-timeout 2 --drain-delay 0"
 REGISTER = (
     "register llm http://127.0.0.1:{port} --check /health --check-interval 0.2 --check-timeout 1"
 )

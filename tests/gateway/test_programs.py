@@ -22,13 +22,12 @@ import websockets.exceptions
 import websockets.sync.client
 
 from tests.cli.running import finish, open_command
+from tests.routing.discovery.test_discover import Resolver, open_listing
 from tests.support.programs import ROOT, free_port, require, wait_for_port
 from trio_longpoll import open_gateway
 from trio_longpoll._cli.program import run
-from trio_longpoll._gateway.fixed import open_fixed_replicas
 
 from .app import MEGABYTE
-from .test_fixed import Resolver
 
 COMMAND = (sys.executable, "-W", "error", "-m", "trio_longpoll")
 
@@ -223,11 +222,8 @@ def test_nginx_serves_its_files_over_tls_with_a_key_and_none_outside_its_path(ng
 async def test_a_replica_found_by_dns_is_checked_against_its_name(nginx):
     _, port, root = nginx
     trio.socket.set_custom_hostname_resolver(Resolver(web=["127.0.0.1"]))
-    urls, trust = (
-        [f"dns+https://web.test:{port}"],
-        ssl.create_default_context(cafile=root / "ca.pem"),
-    )
-    async with open_fixed_replicas("s", urls, capacity=1, dns_interval=100) as source:
+    trust = ssl.create_default_context(cafile=root / "ca.pem")
+    async with open_listing(f"dns+https://web.test:{port}") as source:
         trio.socket.set_custom_hostname_resolver(None)
         options = {"replica_ssl_context": trust, "rewrite_host": True}
         async with (
@@ -240,6 +236,7 @@ async def test_a_replica_found_by_dns_is_checked_against_its_name(nginx):
 async def test_sigterm_lets_a_stream_finish_and_the_log_names_its_replica(uvicorn):
     body = {"model": "m", "stream": True, "messages": [{"content": "one two"}]}
     flags = ("--replica", uvicorn, "--port=0", "--access-log", "--json", "--policy=round-robin")
+    flags += ("--drain-delay=0",)
     async with open_command("gateway", *flags) as child, httpx.AsyncClient(timeout=60) as http:
         url = json.loads(await child.read_line())["url"]
         async with http.stream("POST", f"{url}/v1/chat/completions", json=body) as response:
@@ -268,7 +265,7 @@ def test_opentelemetrys_launcher_traces_the_command(uvicorn, tmp_path, monkeypat
 
     launcher = Path(sys.executable).with_name("opentelemetry-instrument")
     command = (sys.executable, "-m", "trio_longpoll", "gateway", "--replica", uvicorn, "--port=0")
-    with running(launcher, *command) as process:
+    with running(launcher, *command, "--drain-delay=0") as process:
         url = process.stdout.readline().decode().strip()
         sent = {"traceparent": f"00-{'ab' * 16}-{'cd' * 8}-01"}
         seen = httpx.get(f"{url}/inspect", headers=sent, timeout=60).json()["headers"]

@@ -32,7 +32,7 @@ class Site:
         self.urls = {name: f"http://127.0.0.1:{port}" for name, port in ports.items()}
         self._commands = {"serve": ["serve", "--port", ports["serve"]]}
         for name in GATEWAYS:
-            self._commands[name] = ["gateway", "llm", "--port", ports[name]]
+            self._commands[name] = ["gateway", "llm", "--port", ports[name], "--drain-delay=0"]
         for name, version in VERSIONS.items():
             register = ["register", "llm", self.urls[name], "--version", version]
             self._commands[name] = [*register, "--", *SERVER, name]

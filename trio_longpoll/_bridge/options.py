@@ -61,3 +61,8 @@ class CallOptions(ReserveOptions, total=False):
 class RegisterOptions(TypedDict, total=False):
     ttl: float
     wait_for_source: bool
+
+
+class DiscoverOptions(RegisterOptions, total=False):
+    max_ongoing_requests: int
+    dns_interval: float

@@ -5,7 +5,18 @@ import importlib.metadata
 from typing import Any, NoReturn
 
 from .._http.messages.credentials import hide_password
-from . import gateway, history, loading, reading, registering, serving, status, steering, writing
+from . import (
+    discovering,
+    gateway,
+    history,
+    loading,
+    reading,
+    registering,
+    serving,
+    status,
+    steering,
+    writing,
+)
 from .command import PROGRAM, add_connection, add_output
 
 #: In the order of ``--help``.
@@ -13,6 +24,7 @@ COMMANDS = [
     *serving.COMMANDS,
     *gateway.COMMANDS,
     *registering.COMMANDS,
+    *discovering.COMMANDS,
     *reading.COMMANDS,
     *writing.COMMANDS,
     *loading.COMMANDS,

@@ -7,28 +7,32 @@ import logging
 import signal
 from argparse import Namespace
 from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any
 
 import trio
 
+from .._core.arguments import check_number
 from .._core.source import Source
 from .._core.tasks.nursery import open_hidden_nursery
-from .._gateway.fixed import DNS_SCHEME, open_fixed_replicas
 from .._gateway.opening import open_gateway, open_to_anyone, server_of
 from .._http.messages.credentials import refuse_plaintext
-from .._http.messages.endpoint import Endpoint
+from .._routing.discovery.discovering import discover
+from .._routing.discovery.targets import Target
 from .._routing.opening import open_router
 from .._routing.policies.affinity import ConsistentHash, ModelAffinity
 from .._routing.policies.balancing import PeakEWMA, RandomChoice, RoundRobin
 from .._routing.policies.policy import Policy
 from .._routing.policies.prefix import PrefixAffinity
 from .._routing.protection import Ejection, Hedge, RetryBudget
+from .._stores.memory import open_host
 from .command import Command, add_list
 from .connecting import DEFAULT_URL, client_context, connect, server_context, variable
+from .discovering import TARGET, add_target_flags, given
 from .exits import Exit
 from .output import json_line, show
 from .serving import flag, raise_open_file_limit
+from .signals import catch_reloads
 
 logger = logging.getLogger("trio_longpoll.cli")
 
@@ -47,7 +51,7 @@ LIMITS = {
     "request_timeout": "for a caller to send a head, and again a body that is read whole",
     "reply_timeout": "from a whole request to the head of its response, queueing included",
     "stall_timeout": "for which a streamed body may stand still",
-    "drain_timeout": "for requests under way to finish after SIGTERM",
+    "drain_timeout": "for requests under way to finish when it stops",
     "replica_connect_timeout": "for a replica to take a connection",
     "replica_idle_timeout": "for which an idle connection to a replica is kept",
     "max_connections": "callers' connections",
@@ -83,14 +87,17 @@ async def gateway(options: Namespace) -> int:
     raise_open_file_limit()
     if options.access_log:
         logging.getLogger("trio_longpoll.gateway.access").setLevel(logging.INFO)
-
+    delay = check_number(options.drain_delay, "--drain-delay", 0)
     code = Exit.OK
 
-    async def cut_at_ctrl_c(signals: AsyncIterator[int], cut: Callable[[], None]) -> None:
+    async def wait_for_ctrl_c() -> None:
         """A supervisor may send SIGTERM twice, to a process and to its group, so that one waits."""
-        nonlocal code
         while await anext(signals) != signal.SIGINT:
             pass
+
+    async def cut_at_ctrl_c(cut: Callable[[], None]) -> None:
+        nonlocal code
+        await wait_for_ctrl_c()
         logger.warning("cutting the requests under way")
         code = Exit.INTERRUPTED
         cut()
@@ -98,6 +105,7 @@ async def gateway(options: Namespace) -> int:
     # The first signal cancels nothing, so that requests under way still hear of new replicas.
     with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
         async with (
+            catch_reloads(),
             open_hidden_nursery() as nursery,
             opening as source,
             open_gateway(source, routes, **arguments) as running,
@@ -105,9 +113,13 @@ async def gateway(options: Namespace) -> int:
             _tune_garbage_collector()
             logger.info("routing %s", ", ".join(f"{p} to {s!r}" for p, s in routes.items()))
             await show([json_line({"url": running.url}) if options.json else running.url])
-            await anext(signals)
+            if await anext(signals) == signal.SIGTERM:
+                running.drain()
+                logger.info("unready, and serving for %g s more (--drain-delay)", delay)
+                with trio.move_on_after(delay):
+                    await wait_for_ctrl_c()
             logger.info("finishing the requests under way; Ctrl-C cuts them")
-            nursery.start_soon(cut_at_ctrl_c, signals, server_of(running).cut_connections)
+            nursery.start_soon(cut_at_ctrl_c, server_of(running).cut_connections)
     logger.info("stopped")
     return code
 
@@ -134,14 +146,16 @@ def _read_routes(options: Namespace) -> dict[str, str]:
 
 def _read_arguments(options: Namespace, routes: dict[str, str]) -> dict[str, Any]:
     # An empty key stays one, and is refused: an unset shell variable must not open the gateway.
-    keys = options.api_key or ([] if (given := variable("API_KEY")) is None else given.split(","))
+    keys = options.api_key or ([] if (text := variable("API_KEY")) is None else text.split(","))
     if options.replica_tls_cert and not (keys or options.allow_anonymous or options.tls_client_ca):
         raise open_to_anyone("--replica-tls-cert", "on this machine use that certificate")
     replica_api_key = options.replica_api_key or variable("REPLICA_API_KEY") or None
-    for url in options.replica if replica_api_key else ():
-        to = Endpoint.parse(url.removeprefix(DNS_SCHEME))
-        allowed = options.allow_plaintext
-        refuse_plaintext("the replicas' key", to.host, tls=to.tls, allow_plaintext=allowed)
+    for target in map(Target.parse, options.replica):
+        if target.is_grpc:
+            raise ValueError(f"the gateway speaks HTTP/1.1, so it cannot use {target.text}")
+        if replica_api_key:
+            to, allowed = target.endpoint, options.allow_plaintext
+            refuse_plaintext("the replicas' key", to.host, tls=to.tls, allow_plaintext=allowed)
     arguments = {name: getattr(options, name) for name in PASSED_ON}
     if (balance := POLICIES[options.policy]) is not None:
         arguments["policy"] = {
@@ -172,9 +186,8 @@ def _choose_source(
     options: Namespace, routes: dict[str, str]
 ) -> AbstractAsyncContextManager[Source]:
     if not options.replica:
-        for name in ("max_ongoing_requests", "dns_interval"):
-            if getattr(options, name) is not None:
-                raise ValueError(f"{flag(name)} needs --replica")
+        for name in given(options):
+            raise ValueError(f"{flag(name)} needs --replica")
         # Here --tls-cert and --tls-key are the gateway's own, as they are for serve.
         identity = {"tls_cert": options.state_tls_cert, "tls_key": options.state_tls_key}
         # The files are tried here first, so that an error names this command's flags.
@@ -185,17 +198,17 @@ def _choose_source(
     service, *others = set(routes.values())
     if others:
         raise ValueError("--replica lists the replicas of one service, and the routes name several")
-    capacity, interval = options.max_ongoing_requests, options.dns_interval
-    return open_fixed_replicas(
-        service,
-        options.replica,
-        capacity=100 if capacity is None else capacity,
-        dns_interval=10 if interval is None else interval,
-    )
+    return _open_discovered(service, options)
+
+
+@asynccontextmanager
+async def _open_discovered(service: str, options: Namespace) -> AsyncIterator[Source]:
+    async with open_host() as host, discover(host, service, *options.replica, **given(options)):
+        yield host
 
 
 def _add_flags(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [SERVICE] [--route PREFIX=SERVICE] [--replica URL] [options]"
+    parser.usage = "%(prog)s [SERVICE] [--route PREFIX=SERVICE] [--replica TARGET] [options]"
     shared: dict[str, Any] = {"default": argparse.SUPPRESS}
     add = parser.add_argument
     add("service", nargs="?", metavar="SERVICE", help="short for --route /=SERVICE")
@@ -216,12 +229,8 @@ def _add_flags(parser: argparse.ArgumentParser) -> None:
     add("--no-report", dest="report", action="store_false", help="write nothing under _routers/")
 
     group = parser.add_argument_group("replicas with no state server")
-    add_list(
-        group, "--replica", "URL", "a replica; dns+http://NAME:PORT for each address of a name"
-    )
-    add = group.add_argument
-    add("--max-ongoing-requests", type=int, metavar="N", help="each one's capacity (default: 100)")
-    add("--dns-interval", help="between look-ups (default: 10)", **seconds)
+    add_list(group, "--replica", "TARGET", TARGET)
+    add_target_flags(group)
 
     group = parser.add_argument_group("callers")
     add_list(group, "--api-key", "KEY", "require it (default: $TRIO_LONGPOLL_API_KEY)")
@@ -256,7 +265,9 @@ def _add_flags(parser: argparse.ArgumentParser) -> None:
     waiting = "let a request wait even if it is unlikely to be answered in time"
     add("--no-fail-fast", dest="fail_fast", action="store_false", help=waiting)
     _add_numbers(group, ROUTING, open_router)
-    _add_numbers(parser.add_argument_group("limits"), LIMITS, open_gateway)
+    _add_numbers(group := parser.add_argument_group("limits"), LIMITS, open_gateway)
+    unready = "for which it serves on, unready, after SIGTERM (default: %(default)s)"
+    group.add_argument("--drain-delay", default=5, help=unready, **seconds)
 
 
 def _add_numbers(

@@ -42,6 +42,8 @@ class Monitoring:
             self._answer_metrics(request)
             return
         if name == b"ready":
+            if request.connection.server.is_draining:
+                raise GatewayError(503, "stopping", "the gateway is about to stop")
             self._check_ready(dict(parse_qsl(request.query.decode("latin-1"))).get("model"))
         request.answer(200, JSON, b'{"status":"ok"}\n')
 

@@ -58,6 +58,13 @@ class Gateway:
         """The port that it listens on."""
         return self._server.endpoint.port
 
+    def drain(self) -> None:
+        """Turn unready, and end each connection after its next response, but go on serving.
+
+        Call it some seconds before leaving the block, for a load balancer to take notice.
+        """
+        self._server.is_draining = True
+
     def statistics(self) -> Mapping[str, RouterStatistics]:
         """Return the statistics of each service's router, by the service's name."""
         return MappingProxyType({name: each.statistics() for name, each in self._routers.items()})

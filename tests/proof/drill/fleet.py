@@ -125,7 +125,7 @@ def _programs(directory, etcd):
     def gateway(name, urls):
         flags = "--port=PORT", "--idempotent=PUT", "--attempt-timeout=2", "--reply-timeout=10"
         flags = *flags, "--tenant-header=tenant"
-        command = *COMMAND, "gateway", "drill", *flags, "--url", ",".join(urls)
+        command = *COMMAND, "gateway", "drill", "--drain-delay=0", *flags, "--url", ",".join(urls)
         return Program(name, directory, "/_gateway/ready", *command)
 
     def registered(name, urls):

@@ -1,7 +1,4 @@
-"""The id of a replica that was given none.
-
-Drains go by id, so a replica that restarts at the same address must come back under the same id.
-"""
+"""The id of a replica that was given none, and the names that ``discover`` shares with readers."""
 
 import hashlib
 import re
@@ -11,15 +8,28 @@ from ipaddress import ip_address
 
 from ..._http.messages.hosts import is_loopback
 
+#: A private field of ``metadata``, in records that are made from DNS or Kubernetes. It has the name
+#: that the replica's certificate must match.
+SERVER_NAME = "_server_name"
+
 #: A URL or ``host:port``. An ``@`` after a slash may end a password, so such text does not match.
 _ADDRESS = re.compile(
     r"(?:[\w+.-]+://)?(?:[^/]*@)?(?P<host>[\w.-]+|\[[\w:.%]+\])(?P<port>:\d+)?(?P<rest>[/?#][^@]*)?"
 )
 
 
+def troubles_prefix(service: str) -> str:
+    """Under this, each ``discover`` has a list of why its targets cannot be read, while any cannot.
+
+    It is below the settings' key, so that whoever may read those may read it.
+    """
+    return f"_services/{service}/discover/"
+
+
 def default_id(address: str) -> str:
     """An id that stands for an address, and shows no more of it than the host and the port.
 
+    Drains go by id, so a replica that restarts at the same address must come back under the same.
     If the address means something else on each machine, the id starts with this machine's name.
     If it still holds ``{port}``, the port is whichever is free and says nothing of who listens on
     it, so the id is random.

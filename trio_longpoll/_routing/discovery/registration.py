@@ -143,7 +143,7 @@ class Registrar:
             )
 
     async def _claim(self) -> None:
-        if (predecessor := _mark_of(await self._read())) is not None:
+        if (predecessor := mark_of(await self._read())) is not None:
             self._replaceable.append(predecessor)
         await self._write(None)
 
@@ -178,7 +178,7 @@ class Registrar:
     async def _restore(self) -> bool:
         """Make the key hold our record, unless it holds a successor's. Say if it was missing."""
         found = await self._read()
-        superseded = found is not None and _mark_of(found) not in self._replaceable
+        superseded = found is not None and mark_of(found) not in self._replaceable
         if superseded and not self.superseded:
             logger.warning("%r was written by a successor, and is left to it", self.key)
         self.superseded = superseded
@@ -196,7 +196,7 @@ class Registrar:
         Ending the lease removes it, but that is given up if the source is slow.
         """
         found = await self._read()
-        if found is None or _mark_of(found) != self._mark:
+        if found is None or mark_of(found) != self._mark:
             return False
         with suppress(ConflictError):
             await self._source.publish(remove=[self.key], expect={self.key: found.snapshot_id})
@@ -241,7 +241,7 @@ class Registration:
         await self._registrar.update(fields)
 
 
-def _mark_of(found: Update | None) -> Any:
+def mark_of(found: Update | None) -> Any:
     return found.value.get(MARK) if found and isinstance(found.value, Mapping) else None
 
 

@@ -13,10 +13,6 @@ PROBE_PATH = "/_replica/probe"
 #: Node.js close one.
 IDLE_SECONDS = 4.0
 
-#: A private field of ``metadata``, in records that are made from DNS. It has the name that was
-#: looked up, which the replica's certificate must match.
-SERVER_NAME = "_server_name"
-
 Scope = MutableMapping[str, Any]
 Message = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Message]]

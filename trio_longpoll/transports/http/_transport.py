@@ -13,13 +13,14 @@ from ..._http.messages.endpoint import Endpoint
 from ..._http.messages.heads import HOP_BY_HOP, end_to_end, find_header, header_lines
 from ..._http.messages.smuggling import is_risky_body
 from ..._http.pool import Connection, ConnectionFailedError, Pool, ResponseTooLargeError
+from ..._routing.discovery.naming import SERVER_NAME
 from ..._routing.errors import ReplicaUnavailableError
 from ..._routing.replica import Replica
 from ..._routing.transport import Reply, StreamingConnection
 from .._background import Background
 from .._reports import new_token, read_report
 from ._messages import Request, Response, parsed_headers
-from ._names import IDLE_SECONDS, PROBE_PATH, REPORT_HEADER, SERVER_NAME, TOKEN_HEADER
+from ._names import IDLE_SECONDS, PROBE_PATH, REPORT_HEADER, TOKEN_HEADER
 
 T = TypeVar("T")
 

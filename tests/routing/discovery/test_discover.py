@@ -1,11 +1,12 @@
 """Replicas named by address or by DNS. No name is looked up outside the test."""
 
 import socket
+from contextlib import asynccontextmanager
 
 import pytest
 import trio
 
-from trio_longpoll._gateway.fixed import open_fixed_replicas
+from trio_longpoll import discover, open_host
 
 
 class Resolver(trio.abc.HostnameResolver):
@@ -28,8 +29,10 @@ async def addresses(source):
     return sorted(each.value["address"] for each in listed.changed.values())
 
 
-def open_listing(*urls):
-    return open_fixed_replicas("s", urls, capacity=3, dns_interval=10)
+@asynccontextmanager
+async def open_listing(*targets):
+    async with open_host() as host, discover(host, "s", *targets):
+        yield host
 
 
 async def test_every_address_of_a_name_is_listed_and_followed(autojump_clock):
@@ -48,7 +51,7 @@ async def test_the_addresses_stay_while_look_ups_fail(autojump_clock, caplog, fa
         dns.names["llm"] = failure
         await trio.sleep(100)
         assert await addresses(source) == ["http://127.0.0.2"]
-        assert caplog.text.count("cannot look up 'llm.test'") == 1
+        assert caplog.text.count("cannot read dns+http://llm.test") == 1
         dns.names["late"] = ["127.0.0.3"]
         await trio.sleep(20)
         assert await addresses(source) == ["http://127.0.0.2", "http://127.0.0.3"]

@@ -5,6 +5,7 @@ import pty
 import signal
 import struct
 import termios
+import time
 
 import pytest
 import trio
@@ -25,13 +26,18 @@ STATE = {
         "format": 1,
         "in_flight": 12,
         "calls": 200,
-        "failures": 5,
-        "versions": {"v1": 180, "v2": 20},
+        "failures": 15,
+        "shed": 10,
+        "models": {
+            "chat": {"calls": 150, "recent": 450, "failed": 15, "gave_up": 9, "waiting": 11},
+            "embed": {"calls": 50, "recent": 150, "shed": 30, "waiting": 1},
+        },
+        "versions": {"v1": 170, "v2": 20},
         "replicas": {
-            "a": {"in_flight": 5, "calls": 90, "latency": 0.052},
-            "b": {"in_flight": 4, "calls": 86, "latency": 0.049},
-            "c": {"in_flight": 2, "calls": 4, "latency": 0.48, "slowness": 8.1},
-            "d": {"in_flight": 1, "calls": 20, "errors": 5, "latency": 0.05},
+            "a": {"in_flight": 5, "calls": 90, "recent": 270, "latency": 0.052},
+            "b": {"in_flight": 4, "calls": 76, "recent": 228, "latency": 0.049},
+            "c": {"in_flight": 2, "calls": 4, "recent": 20, "latency": 0.48, "slowness": 8.1},
+            "d": {"in_flight": 1, "calls": 20, "recent": 60, "failed": 15, "latency": 0.05},
         },
     },
 }
@@ -141,4 +147,16 @@ async def test_watch_redraws_a_terminal_with_as_much_as_fits(host, server):
             while b"more lines)" not in screen or not screen.endswith(b"\n"):
                 screen += await terminal.receive_some()
         os.close(theirs)
-    assert screen.startswith(b"\x1b[H\x1b[J") and screen.count(b"\n") == 9 and b"failing" in screen
+    assert screen.startswith(b"\x1b[H\x1b[J") and screen.count(b"\n") == 9 and b"problem" in screen
+
+
+async def test_it_looks_twice_at_a_late_report_since_a_clock_may_be_behind(cli, host, nursery):
+    async def keep_reporting():
+        while True:
+            host.notify_changed({"_routers/llm/behind": {"format": 1, "time": time.time() - 100}})
+            await trio.sleep(0.2)
+
+    host.notify_changed({"_routers/llm/dead": {"format": 1, "time": time.time() - 100}})
+    nursery.start_soon(keep_reporting)
+    out = (await cli("status"))[1]
+    assert "1 router reporting" in out and "router dead is left out" in out and " s ago" in out

@@ -36,6 +36,7 @@ def verdict(*views, settings=None, **record):
 
 DOWN = {"state": "unavailable", "reason": "refused"}
 EJECTED = {"state": "ejected", "reason": "5 failed"}
+FAILED = {"recent": 10, "failed": 10}
 DRAINING = {"state": "draining", "reason": "it is stopping"}
 
 
@@ -43,17 +44,21 @@ DRAINING = {"state": "draining", "reason": "it is stopping"}
     ("views", "state", "reason"),
     [
         ([], "listed", ""),
-        ([{"calls": 100, "errors": 9, "latency": 1, "slowness": 1.9}], "ok", ""),
+        ([{"recent": 100, "failed": 9, "latency": 1, "slowness": 1.9}], "ok", ""),
         ([DOWN, DOWN], "unavailable", "refused"),
         ([EJECTED, {}, EJECTED], "ejected", "5 failed (for 2 of 3 routers)"),
         ([DOWN, {}, EJECTED], "unavailable", "refused (for 1 of 3 routers)"),
         ([{}, DOWN], "disputed", "unavailable for 1 of 2 routers, such as r1: refused"),
-        ([{"calls": 30}, {"calls": 10, "errors": 10}], "failing", "25% of its calls fail"),
-        ([{"errors": 1}], "failing", "100% of its calls fail"),
+        ([{"recent": 30}, FAILED], "failing", "10 of its last 40 calls failed"),
+        ([{"recent": 30}, FAILED | {"age": 30}], "ok", ""),
+        ([FAILED | {"age": 30}], "failing", "10 of its last 10 calls failed, 30 s ago"),
+        ([FAILED | {"age": 60}], "suspect", "10 of its last 10 calls failed, over a minute ago"),
+        ([{"recent": 2, "failed": 2}], "suspect", "2 of its last 2 calls failed"),
+        ([{"recent": 10, "failed": 2}], "ok", ""),
         (
             [{"slowness": 4}, {}, {}],
             "slow",
-            "it takes 4.0 times as long as others that do the same work",
+            "it took 4.0 times as long as others that do the same work",
         ),
         ([{"slowness": 4}, {"latency": 1}, {"latency": 1}], "ok", ""),
         ([DRAINING], "draining", "it is stopping"),
@@ -94,15 +99,14 @@ def test_the_sickest_come_first():
 
 
 def test_figures_are_summed_over_routers_and_latency_is_weighed_by_calls():
-    first = {"in_flight": 1, "calls": 30, "errors": 1, "latency": 0.1}
-    second = {"in_flight": 2, "calls": 10, "errors": 1, "latency": 0.5}
+    first = {"in_flight": 1, "calls": 30, "recent": 90, "failed": 3, "latency": 0.1}
+    second = {"in_flight": 2, "calls": 10, "recent": 30, "failed": 3, "latency": 0.5}
     totals = {"queued": 2, "in_flight": 3, "calls": 20, "shed": 1.5, "failures": 2}
     reports = [{**totals, "replicas": {"a": each}} for each in (first, second)]
     [service] = status_of(fleet(*reports, a={}))
     [a] = service.replicas
     assert (a.routers, a.in_flight, a.calls, a.error_rate, a.latency) == (2, 3, 40, 0.05, 0.2)
     assert {field: getattr(service, field) / 2 for field in totals} == totals
-    assert "shedding" in service.notes[0]
 
 
 def test_the_real_split_stands_beside_the_wanted_one():
@@ -160,7 +164,9 @@ FIELDS = st.dictionaries(WORDS, ANYTHING, max_size=2)
 
 @given(FIELDS, FIELDS, FIELDS, FIELDS, ANYTHING)
 def test_no_value_breaks_it(report, view, settings, record, junk):
-    state = fleet(report, {"replicas": {"a": view}}, settings=settings, a=record)
+    state = fleet(
+        report, {"replicas": {"a": view}, "models": {"": view}}, settings=settings, a=record
+    )
     state |= {"_routers/s/junk": junk, "replicas/s/junk": junk}
     [service] = status_of(state)
     assert {"a", "junk"} <= {each.id for each in service.replicas}
@@ -182,12 +188,12 @@ def test_a_hundred_routers_on_a_hundred_replicas_take_little_work_in_short_steps
             calls.append(0)
     finally:
         sys.setprofile(None)
-    assert 10_000 < sum(calls) < 20_000 and max(calls) < sum(calls) / 4
+    assert sum(calls) < 10_000 and max(calls) < sum(calls) / 4
 
 
 @pytest.mark.parametrize("error_share", [1, 1 / 3])
 @pytest.mark.parametrize("callers", [1, 16])
-async def test_a_slow_and_a_failing_replica_are_named_within_five_seconds(
+async def test_a_slow_and_a_failing_replica_are_named_within_seconds(
     autojump_clock, error_share, callers
 ):
     async def call(task_status):
@@ -217,7 +223,7 @@ async def test_a_slow_and_a_failing_replica_are_named_within_five_seconds(
         slow.delay = 0.5
         every = round(1 / error_share)
         failing.respond = lambda _: Reply(None, failed=len(failing.requests) % every == 0)
-        await trio.sleep(5)
+        await trio.sleep(5 if callers > 1 else 12)  # A verdict needs enough calls.
         found = await sick()
         nursery.cancel_scope.cancel()
     assert found.keys() == {"c", "d"}

@@ -33,7 +33,7 @@ def fleet(routers, replicas):
 def joins(monkeypatch):
     """Has an item for each time that the keys were joined into a status."""
     made, real = [], status.status_steps
-    monkeypatch.setattr(status, "status_steps", lambda state: made.append(1) or real(state))
+    monkeypatch.setattr(status, "status_steps", lambda *a, **k: made.append(1) or real(*a, **k))
     return made
 
 
@@ -44,7 +44,12 @@ async def test_it_joins_records_and_reports(host, url):
     [replica] = service["replicas"]
     assert (service["routers"], replica["state"], replica["calls"]) == (2, "ok", 3)
     assert answer.pop("readable") == answer.pop("grant") == [""]
-    assert answer == {"stale_seconds": None, "watch": {"prefixes": ["o", "r"]}}
+    assert answer.pop("age") < 60
+    assert answer == {
+        "stale_seconds": None,
+        "stale_reason": None,
+        "watch": {"prefixes": ["o", "r"]},
+    }
 
 
 async def test_viewers_share_one_status_a_second_and_none_is_made_unless_keys_changed(

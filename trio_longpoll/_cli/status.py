@@ -14,10 +14,12 @@ from .._core.source import Source
 from .._core.state.batch import Batch
 from .._core.tasks.signals import until_signalled
 from .._core.tasks.slices import run_sliced
-from .._routing.operating.reports import reports_prefix
+from .._routing.operating.reports import OLD, Ages, reports_prefix
 from .._routing.operating.service_settings import settings_key
 from .._routing.operating.status import (
+    LATE,
     PREFIXES,
+    ModelStatus,
     ReplicaStatus,
     ServiceStatus,
     VersionShare,
@@ -26,7 +28,7 @@ from .._routing.operating.status import (
 from .._routing.replica import check_service, prefix_of
 from .command import Command
 from .connecting import connect
-from .current import StaleError
+from .current import StaleError, values_of
 from .exits import NotFoundError
 from .output import (
     Style,
@@ -42,7 +44,9 @@ from .output import (
     width_of,
 )
 
-COLUMNS = ["ID", "VERSION", "STATE", "IN FLIGHT", "CALLS/S", "ERRORS", "LATENCY", "ADDRESS"]
+OUTCOMES = ["ANSWERED", "FAILED", "SHED", "GAVE UP"]
+MODEL_COLUMNS = ["MODEL", "CALLS/S", *OUTCOMES, "OF LAST", "AGE", "WAITING"]
+COLUMNS = ["ID", "VERSION", "STATE", "IN FLIGHT", "CALLS/S", "ERRORS", "LATENCY", "AGE", "ADDRESS"]
 #: The time between two looks of ``--watch``. Routers report no more often.
 WATCH_SECONDS = 1.0
 
@@ -59,11 +63,20 @@ async def status(options: Namespace) -> None:
         async with until_signalled(), connect(options) as client:
             await _watch(client, keys, prefixes, options)
         return
+    ages = Ages(trio.current_time)
     async with connect(options) as client:
-        found = (await client.get(*keys, prefixes=prefixes)).changed
-        stale = client.statistics().stale_reason
-    values = {key: update.value for key, update in found.items()}
-    services = await run_sliced(status_steps(values, service))
+
+        async def look() -> list[ServiceStatus]:
+            found = (await client.get(*keys, prefixes=prefixes)).changed
+            return await run_sliced(status_steps(values_of(found), service, ages))
+
+        services = await look()
+        if any(LATE in problem for each in services for problem in each.problems):
+            await trio.sleep(
+                1.5 * WATCH_SECONDS
+            )  # It may be only the router's clock that is behind.
+            services = await look()
+        stale = _staleness(client)
     if not services and stale is not None:
         raise StaleError(stale)
     if not services:
@@ -79,13 +92,13 @@ async def _watch(source: Source, keys: list[str], prefixes: list[str], options: 
         for key in batch.removed:
             values.pop(key, None)
 
-    shown = None
+    shown, ages = None, Ages(trio.current_time)
     with source.listen(*keys, prefixes=prefixes) as listener:
         apply(await listener.receive())
         # No batch comes to say that the server has gone, so this looks again every second.
         while True:
-            services = await run_sliced(status_steps(values, options.service))
-            lines = _lines(services, source.statistics().stale_reason, options)
+            services = await run_sliced(status_steps(values, options.service, ages))
+            lines = _lines(services, _staleness(source), options)
             if lines != shown:
                 shown = lines
                 heading = Style.DIM(f"# {time.strftime('%H:%M:%S')}")
@@ -93,6 +106,11 @@ async def _watch(source: Source, keys: list[str], prefixes: list[str], options: 
             await trio.sleep(WATCH_SECONDS)
             with suppress(trio.WouldBlock):
                 apply(listener.receive_nowait())
+
+
+def _staleness(source: Source) -> str | None:
+    now = source.statistics()
+    return now.stale_reason and f"{now.stale_reason} (no news for {now.stale_seconds:.0f} s)"
 
 
 def _nothing_known(service: str | None) -> str:
@@ -116,16 +134,22 @@ def _describe(service: ServiceStatus, width: int) -> list[str]:
     replicas = count(len(service.replicas), "replica") + (f", {sick} sick" if sick else "")
     title = Style.BOLD(_STYLES[service.severity](name(service.service)))
     lines = [f"{title}: {replicas}; {count(service.routers, 'router')} reporting"]
+    for problem in service.problems:
+        lines += _wrap(f"problem: {problem}", width, Style.RED)
     if service.routers:
         rates = map(_rate, (service.calls, service.failures, service.shed))
         traffic = "{} calls/s, {} failed/s, {} shed/s".format(*rates)
-        lines += _wrap(f"{traffic}; {service.in_flight} in flight, {service.queued} queued", width)
+        age = "" if service.age is None else f"; {service.age:.0f} s ago"
+        held = f"{service.in_flight} in flight, {service.queued} queued"
+        lines += _wrap(f"{traffic}; {held}{age}", width)
     if any(each.wanted is not None or each.real is not None for each in service.split):
         lines += _wrap(f"split: {', '.join(map(_share, service.split))}", width)
-    for problem in service.problems:
-        lines += _wrap(f"problem: {problem}", width, Style.RED)
     for note in service.notes:
         lines += _wrap(f"note: {note}", width, Style.YELLOW)
+    if service.models:
+        named = any(each.model for each in service.models)
+        rows = [_model_row(each, "(other)" if named else "") for each in service.models]
+        lines += ["", *table(MODEL_COLUMNS, rows)]
     return [*lines, "", *_replica_lines(service.replicas, width)] if service.replicas else lines
 
 
@@ -136,6 +160,19 @@ def _share(share: VersionShare) -> str:
     if share.wanted is not None:
         parts.append(f"(wanted {percent(share.wanted)})")
     return " ".join(parts)
+
+
+def _model_row(calls: ModelStatus, unnamed: str) -> list[str]:
+    bad = calls.failed, calls.shed, calls.gave_up
+    counts = max(0, calls.recent - sum(bad)), *bad
+    return [
+        name(calls.model) if calls.model else unnamed,
+        _rate(calls.calls),
+        *(percent(each / calls.recent) if calls.recent else "" for each in counts),
+        str(calls.recent),
+        _age(calls.age),
+        f"{calls.waiting} ({calls.waited} s)" if calls.waited else str(calls.waiting),
+    ]
 
 
 def _replica_lines(replicas: list[ReplicaStatus], width: int) -> list[str]:
@@ -164,8 +201,14 @@ def _row(replica: ReplicaStatus) -> list[str]:
         _rate(replica.calls),
         "" if replica.error_rate is None else percent(replica.error_rate),
         _duration(replica.latency),
+        _age(replica.age or 0),
         printable(replica.address or ""),
     ]
+
+
+def _age(seconds: int) -> str:
+    """Nothing for a figure that is current."""
+    return ">1 min" if seconds >= OLD else f"{seconds} s" if seconds >= 5 else ""
 
 
 def _rate(number: float | None) -> str:

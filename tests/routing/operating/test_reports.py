@@ -93,8 +93,8 @@ async def test_reports_are_bounded_in_size_and_rate_and_an_idle_router_is_quiet(
         assert 10 < fleet.host.statistics().publishes < 20
         (value,) = await values(fleet.host)
         assert (len(value["replicas"]), value["omitted"]) == (200, 300)
-        assert len(json.dumps(value)) < 20_000
-        await trio.sleep(30)
+        assert len(json.dumps(value)) < 25_000
+        await trio.sleep(70)
         before = fleet.host.statistics().publishes
         await trio.sleep(600)
         assert fleet.host.statistics().publishes == before

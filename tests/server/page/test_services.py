@@ -98,7 +98,9 @@ def test_a_services_figures_and_split_are_shown_and_plotted(page):
         "replicas/s/a": {"address": "a", "version": "v1"},
         "replicas/s/b": {"address": "b", "version": "v2"},
         "_services/s": {"split": {"v1": 90, "v2": 10}},
-        "_routers/s/r": report(a={"calls": 80, "errors": 2, "latency": 0.012, "in_flight": 3})
+        "_routers/s/r": report(
+            a={"calls": 80, "recent": 80, "failed": 2, "latency": 0.012, "in_flight": 3}
+        )
         | {"queued": 7, "calls": 1234.5, "shed": 2.5, "versions": {"v1": 80, "v2": 20}},
     }
     with served(state) as (url, publish):

@@ -150,6 +150,9 @@ class Queue:
         elif self.length:
             self._serve([each for each in self._waiting if each.pool in member.pools], now, member)
 
+    def waiting(self) -> list[Call]:
+        return [call for lane in self._waiting for call in lane.timely + lane.late]
+
     def has_calls_for(self, member: Member) -> bool:
         return any(lane.pool in member.pools for lane in self._waiting)
 
@@ -163,10 +166,9 @@ class Queue:
         return self._review_at
 
     def close(self, error: Callable[[], BaseException]) -> None:
-        for lane in list(self._waiting):
-            for call in lane.timely + lane.late:
-                call.error = error()
-                self._end_wait(call)
+        for call in self.waiting():
+            call.error = error()
+            self._end_wait(call)
 
     # Lanes
 

@@ -4,9 +4,13 @@ Rates are a second, over the last few seconds. Fields at their defaults are left
 ones are ignored.
 """
 
+import math
+import time
 import zlib
+from collections.abc import Callable, Sequence
 from typing import Annotated
 
+import attrs
 import msgspec
 from msgspec import Meta, Struct
 
@@ -15,18 +19,36 @@ from ..replica import Replica
 FORMAT = 1
 #: The seconds for which a report outlives a router that has died or is cut off.
 TTL = 10.0
+#: Ages stop at this many seconds, so that an idle router has nothing new to write.
+OLD = 60
 
 # Bounded, so that sums of them stay finite.
 Count = Annotated[int, Meta(ge=0, le=10**15)]
 Amount = Annotated[float, Meta(ge=0, le=1e15)]
 
 
-class ReplicaReport(Struct, omit_defaults=True, gc=False):
+class Calls(Struct, omit_defaults=True, gc=False):
+    """What has become of the calls for one model, or to one replica."""
+
+    calls: Amount = 0.0
+    #: The calls of the last few seconds, or of as much longer as it takes to have enough; how many
+    #: of those ended in each bad way; and the seconds since the last of them.
+    recent: Count = 0
+    failed: Count = 0
+    shed: Count = 0
+    gave_up: Count = 0
+    age: Count = 0
+    #: Calls with no answer yet, the longest of their waits, and whether that is far beyond usual.
+    waiting: Count = 0
+    waited: Count = 0
+    overdue: bool = False
+
+
+class ReplicaReport(Calls):
     state: str = "usable"
     #: Why it is not usable, or that it is kept although it is not listed.
     reason: str = ""
     in_flight: Count = 0
-    calls: Amount = 0.0
     errors: Amount = 0.0
     latency: Amount | None = None
     #: How many times as long as its peers it has proved to take.
@@ -35,14 +57,16 @@ class ReplicaReport(Struct, omit_defaults=True, gc=False):
 
 class RouterReport(Struct, omit_defaults=True):
     format: int
-    #: The seconds from one report to the next, while anything changes.
+    #: When it was written, in Unix time. An idle router leaves this out, and owes no next report.
+    time: Amount | None = None
     interval: Amount = 1.0
     queued: Count = 0
     in_flight: Count = 0
     calls: Amount = 0.0
     shed: Amount = 0.0
     failures: Amount = 0.0
-    #: The calls to each version, with the empty string for replicas that have none.
+    #: The empty string stands for calls with no listed model, and for replicas with no version.
+    models: dict[str, Calls] = {}
     versions: dict[str, Amount] = {}
     settings_error: str | None = None
     replicas: dict[str, ReplicaReport] = {}
@@ -53,6 +77,42 @@ class RouterReport(Struct, omit_defaults=True):
     using: list[str] = []
     #: The router has taken in the service's records up to this snapshot id, at least.
     snapshot_id: str | None = None
+
+
+@attrs.define(eq=False)
+class Ages:
+    """Tells a reader how old reports are, by their routers' clocks and by its own looks at them.
+
+    Those clocks may be wrong. But a report that has changed since the last look is newer than that.
+    """
+
+    clock: Callable[[], float] = time.monotonic
+    #: By key: a report's ``time``, and by our clock when it was written and when last seen.
+    seen: dict[str, tuple[float, float, float]] = attrs.Factory(dict)
+
+    def of(self, key: str, stamp: float) -> float:
+        now = self.clock()
+        last, written_at, seen_at = self.seen.get(key, (None, 0.0, -math.inf))
+        if stamp != last:
+            written_at = max(seen_at, now - max(0, time.time() - stamp))
+        self.seen[key] = stamp, written_at, now
+        return now - written_at
+
+
+def add_up(parts: Sequence[Calls]) -> Calls:
+    """Calls that are much older than the newest are left out, since things may have changed."""
+    total = Calls(age=min([each.age for each in parts if each.recent], default=0))
+    for each in parts:
+        total.calls += each.calls
+        total.waiting += each.waiting
+        total.waited = max(total.waited, each.waited)
+        total.overdue |= each.overdue
+        if each.age <= total.age + 5:
+            total.recent += max(each.recent, each.failed)
+            total.failed += each.failed
+            total.shed += each.shed
+            total.gave_up += each.gave_up
+    return total
 
 
 def fingerprint(replica: Replica) -> str:

@@ -1,12 +1,14 @@
 """The state of a fleet, as the ``status`` command and the live page show it.
 
-It is a pure function of three kinds of key: replicas' records, services' settings and routers'
+It comes from three kinds of key: replicas' records, services' settings and routers'
 reports. Anyone who may write those keys may write anything there, so whatever cannot be read
 becomes a problem in the result, and never an error.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
+from statistics import fmean
 from typing import Any
 
 import attrs
@@ -15,12 +17,13 @@ import msgspec
 from ..._core.tasks.slices import SLICE, Steps
 from ..._http.messages.credentials import hide_password
 from ..replica import Replica, from_record
-from .reports import RouterReport, read_report
+from .reports import Ages, Calls, RouterReport, add_up, read_report
 from .service_settings import ServiceSettings, read_settings
-from .verdicts import SEVERITIES, Observations, Severity, judge
+from .verdicts import SEVERITIES, Severity, Views, judge, judge_callers
 
 RECORDS, SETTINGS, REPORTS = PREFIXES = ("replicas/", "_services/", "_routers/")
 
+LATE = "the router has died, or is cut off"
 NO_REPORTS = (
     "no router reports, so health and traffic are unknown; "
     "a gateway or a router on a client reports if its token may write `_routers/`"
@@ -28,11 +31,9 @@ NO_REPORTS = (
 
 _STATE_ORDER = {state: place for place, state in enumerate(SEVERITIES)}
 _SEVERITY_ORDER = {"sick": 0, "notice": 1, "ok": 2}
-#: The states in which no router sends a replica new calls.
-_OUT_OF_USE = {"malformed", "unavailable", "ejected", "draining", "drained", "standby"}
 
 
-class ReplicaStatus(msgspec.Struct, kw_only=True):
+class ReplicaStatus(msgspec.Struct):
     """One replica. Figures are over all routers, and None where none of them knows."""
 
     id: str
@@ -44,11 +45,20 @@ class ReplicaStatus(msgspec.Struct, kw_only=True):
     zone: str | None = None
     node: str | None = None
     capacity: int | None = None
-    routers: int
-    in_flight: int | None
-    calls: float | None
-    error_rate: float | None
-    latency: float | None
+    routers: int = 0
+    in_flight: int | None = None
+    calls: float | None = None
+    error_rate: float | None = None
+    latency: float | None = None
+    #: The seconds since the last of the calls that those two figures rest on.
+    age: int | None = None
+
+
+class ModelStatus(Calls, kw_only=True, omit_defaults=False):
+    """What the callers of one model get. Calls with no listed model are under ""."""
+
+    model: str
+    problem: str
 
 
 class VersionShare(msgspec.Struct):
@@ -66,11 +76,14 @@ class ServiceStatus(msgspec.Struct, kw_only=True):
     service: str
     severity: Severity
     routers: int
+    #: Of the oldest report in the sums. None if no router has had a call in the last minute.
+    age: float | None
     queued: int | None
     in_flight: int | None
     calls: float | None
     shed: float | None
     failures: float | None
+    models: list[ModelStatus]
     split: list[VersionShare]
     problems: list[str]
     notes: list[str]
@@ -96,10 +109,12 @@ def read_record(id: str, value: object) -> Replica | str:
 
 
 def status_steps(
-    state: Mapping[str, Any], service: str | None = None
+    state: Mapping[str, Any], service: str | None = None, ages: Ages | None = None
 ) -> Steps[list[ServiceStatus]]:
-    """The status of one service or of all, the sickest first, from keys and their values."""
+    """The status of one service or of all, the sickest first. Pass the same ``ages`` each time."""
     services: defaultdict[str, _Service] = defaultdict(_Service)
+    ages = ages or Ages()
+    ages.seen = {key: each for key, each in ages.seen.items() if key in state}
     for count, key in enumerate(sorted(state), 1):
         if not count % (SLICE // 8):
             yield
@@ -111,7 +126,7 @@ def status_steps(
         elif prefix == SETTINGS:
             services[name].settings = read_settings(state[key])
         else:
-            services[name].add_report(id, state[key])
+            services[name].add_report(id, state[key], partial(ages.of, key))
             yield
     found = []
     for name, each in services.items():
@@ -121,33 +136,38 @@ def status_steps(
 
 @attrs.define(eq=False)
 class _Service:
-    """Owns what the keys of one service have said so far."""
+    """What the keys of one service have said so far."""
 
     records: dict[str, Replica | str] = attrs.Factory(dict)
-    settings: ServiceSettings | None = None
+    settings: ServiceSettings = attrs.Factory(ServiceSettings)
     reports: list[RouterReport] = attrs.Factory(list)
-    bad_reports: list[str] = attrs.Factory(list)
-    seen: defaultdict[str, Observations] = attrs.Factory(lambda: defaultdict(Observations))
+    ages: list[float] = attrs.Factory(list)
+    left_out: list[str] = attrs.Factory(list)
+    views: defaultdict[str, Views] = attrs.Factory(lambda: defaultdict(dict))
 
-    def add_report(self, router: str, value: object) -> None:
+    def add_report(self, router: str, value: object, age_of: Callable[[float], float]) -> None:
         try:
             report = read_report(value)
+            if report.time is not None:
+                if (age := age_of(report.time)) > 2 * report.interval + 1:
+                    raise ValueError(f"it is {age:.0f} s old; {LATE}")
+                self.ages.append(round(age, 1))
         except ValueError as error:
-            self.bad_reports.append(f"the report of router {router} is left out: {error}")
+            self.left_out.append(f"the report of router {router} is left out: {error}")
             return
         self.reports.append(report)
         for id, replica in report.replicas.items():
-            self.seen[id].add(router, replica)
+            self.views[id][router] = replica
 
     def status(self, name: str) -> Steps[ServiceStatus]:
         replicas = []
-        for count, id in enumerate(self.records.keys() | self.seen.keys(), 1):
+        for count, id in enumerate(self.records.keys() | self.views.keys(), 1):
             replicas.append(self._replica_status(id))
-            if not count % (SLICE // 8):
+            if not count % (1 + SLICE // 4 // (2 + len(self.reports))):
                 yield
         replicas.sort(key=lambda each: (_STATE_ORDER[each.state], each.id))
-        split = self._split()
-        problems, notes = self._problems(replicas), self._notes(split)
+        split, models = self._split(), self._models()
+        problems, notes = self._problems(models, replicas), self._notes(split)
         severities = [each.severity for each in replicas[:1]]
         severities += ["sick"] if problems else ["notice"] if notes else ["ok"]
 
@@ -158,31 +178,38 @@ class _Service:
             service=name,
             severity=min(severities, key=_SEVERITY_ORDER.__getitem__),
             routers=len(self.reports),
-            queued=total("queued"),
-            in_flight=total("in_flight"),
-            calls=total("calls"),
-            shed=total("shed"),
-            failures=total("failures"),
+            age=max(self.ages, default=None),
+            **{each: total(each) for each in ("queued", "in_flight", "calls", "shed", "failures")},
+            models=models,
             split=split,
             problems=problems,
             notes=notes,
             replicas=replicas,
         )
 
+    def _models(self) -> list[ModelStatus]:
+        parts = defaultdict(list)
+        for report in self.reports:
+            for model, calls in report.models.items():
+                parts[model].append(calls)
+        totals = {model: add_up(parts[model]) for model in sorted(parts)}
+        return [
+            ModelStatus(*msgspec.structs.astuple(calls), model=model, problem=judge_callers(calls))
+            for model, calls in totals.items()
+        ]
+
     def _replica_status(self, id: str) -> ReplicaStatus:
-        record, seen = self.records.get(id), self.seen[id]
-        state, reason = judge(id, record, self.settings, seen)
-        status = ReplicaStatus(
-            id=id,
-            state=state,
-            severity=SEVERITIES[state],
-            reason=reason,
-            routers=seen.routers,
-            in_flight=seen.in_flight if seen.routers else None,
-            calls=seen.calls if seen.routers else None,
-            error_rate=seen.error_rate,
-            latency=seen.latency,
-        )
+        record, views = self.records.get(id), list(self.views[id].values())
+        calls = add_up(views)
+        state, reason = judge(id, record, self.settings, self.views[id], calls)
+        status = ReplicaStatus(id, state, SEVERITIES[state], reason, routers=len(views))
+        if views:
+            status.in_flight, status.calls = sum([each.in_flight for each in views]), calls.calls
+        if calls.recent:
+            status.error_rate, status.age = calls.failed / calls.recent, calls.age
+        # A router that has stopped calling it counts only where no other still does.
+        if timed := [(v.latency, v.calls or 1e-9) for v in views if v.latency is not None]:
+            status.latency = fmean(*zip(*timed, strict=True))
         if isinstance(record, Replica):
             status.address, status.version = hide_password(record.address), record.version
             status.zone, status.node = record.zone, record.node
@@ -190,7 +217,7 @@ class _Service:
         return status
 
     def _split(self) -> list[VersionShare]:
-        wanted = (self.settings and self.settings.split) or {}
+        wanted = self.settings.split or {}
         listed = Counter(
             each.version or "" for each in self.records.values() if isinstance(each, Replica)
         )
@@ -212,34 +239,40 @@ class _Service:
             for version in versions
         ]
 
-    def _problems(self, replicas: list[ReplicaStatus]) -> list[str]:
-        problems = []
+    def _problems(self, models: list[ModelStatus], replicas: list[ReplicaStatus]) -> list[str]:
+        problems = [
+            f"{f'model {each.model}: ' if each.model else ''}{each.problem}"
+            for each in models
+            if each.problem
+        ]
         reported = (each.settings_error for each in self.reports if each.settings_error)
-        bad = self.settings.problems.values() if self.settings else ()
-        if error := "; ".join(bad) or next(reported, None):
+        if error := "; ".join(self.settings.problems.values()) or next(reported, None):
             problems.append(f"a setting is bad, so routers keep its last good value: {error}")
         # A service that is scaled down to nothing is well, for as long as no one calls it.
         needed = replicas or any(each.queued or each.calls for each in self.reports)
-        if needed and all(each.state in _OUT_OF_USE for each in replicas):
+        if needed and all(map(self._is_out_of_use, replicas)):
             problems.append("no replica can take calls")
-        problems += self.bad_reports[:1]
-        if len(self.bad_reports) > 1:
-            problems[-1] += f" (and {len(self.bad_reports) - 1} more)"
-        return problems
+        if more := len(self.left_out[1:]):
+            self.left_out[0] += f" (and {more} more)"
+        return problems + self.left_out[:1]
+
+    def _is_out_of_use(self, replica: ReplicaStatus) -> bool:
+        if replica.state == "malformed" and self.reports:  # Routers keep its last good record.
+            return all(each.state != "usable" for each in self.views[replica.id].values())
+        return replica.state in ("unavailable", "ejected", "draining", "drained", "standby")
 
     def _notes(self, split: list[VersionShare]) -> list[str]:
-        notes = [] if self.reports else [NO_REPORTS]
-        if any(each.shed for each in self.reports):
-            notes.append("routers are shedding calls; add replicas, or send less")
+        notes = [] if self.reports or self.left_out else [NO_REPORTS]
         if omitted := max((each.omitted for each in self.reports), default=0):
             notes.append(f"reports leave out up to {omitted} of the healthiest replicas")
-        if missing := [each.version for each in split if each.wanted and not each.replicas]:
+        if missing := [
+            each.version for each in split if each.wanted and not (each.replicas or each.real)
+        ]:
             notes.append(f"in the split, but no replica has that version: {_some(missing)}")
-        if self.settings is not None:
-            if gone := sorted(self.settings.drained - self.records.keys() - self.seen.keys()):
-                notes.append(f"drained, but not listed: {_some(gone)}")
-            if unknown := sorted(self.settings.unknown):
-                notes.append(f"unknown settings, which routers ignore: {_some(unknown)}")
+        if gone := sorted(self.settings.drained - self.records.keys() - self.views.keys()):
+            notes.append(f"drained, but not listed: {_some(gone)}")
+        if unknown := sorted(self.settings.unknown):
+            notes.append(f"unknown settings, which routers ignore: {_some(unknown)}")
         return notes
 
 

@@ -11,6 +11,7 @@ import trio
 from ..._core.backend import Backend
 from ..._core.state.batch import Update
 from ..._core.tasks.slices import Steps, run_sliced, slices_of
+from ..._routing.operating.reports import Ages
 from ..._routing.operating.status import (
     NO_REPORTS,
     PREFIXES,
@@ -38,7 +39,9 @@ class _Shared:
     """Owns the last status that was made from the keys of one scope."""
 
     making: trio.Lock = attrs.Factory(trio.Lock)
+    made_at: float = -math.inf
     good_until: float = -math.inf
+    ages: Ages = attrs.Factory(lambda: Ages(trio.current_time))
     #: The snapshot id of each key that it was made from.
     made_from: dict[str, str] = attrs.Factory(dict)
     json: bytes = b"[]"
@@ -55,27 +58,32 @@ class Status:
         grant = None
         while grant != call.caller.grant:  # It may change while the status is being made.
             grant = call.caller.grant
-            services = await self._services(grant.read.under(PREFIXES))
+            services, age = await self._services(grant.read.under(PREFIXES))
         hub = self._backend.hub
         rest = {
+            "age": round(age, 1),
             "stale_seconds": None if hub.freshness.reason is None else hub.freshness.seconds(),
+            "stale_reason": hub.freshness.reason,
             "readable": grant.read.prefixes,
             "grant": list(grant.read.entries()),
             "watch": names_to_watch(grant.read, hub.changes),
         }
         await call.respond(200, JSON, b'{"services":', services, b",%b\n" % encode(rest)[1:])
 
-    async def _services(self, scope: Scope) -> bytes:
+    async def _services(self, scope: Scope) -> tuple[bytes, float]:
+        """Their JSON, and how many seconds ago it was made."""
         if not scope:
-            return b"[]"
+            return b"[]", 0
         shared = self._shared_for(scope)
         # If the caller that is making it goes away, the next in line makes it instead.
         async with shared.making:
             if trio.current_time() >= shared.good_until:
+                made_at = trio.current_time()
                 updates = (await self._backend.get(scope.names())).changed
                 size = await run_sliced(_renew(shared, updates, scope))
                 shared.good_until = trio.current_time() + max(REUSE_SECONDS, size / BYTES_A_SECOND)
-            return shared.json
+                shared.made_at = made_at
+            return shared.json, trio.current_time() - shared.made_at
 
     def _shared_for(self, scope: Scope) -> _Shared:
         if scope not in self._shared:
@@ -90,17 +98,17 @@ class Status:
 
 
 def _renew(shared: _Shared, updates: Mapping[str, Update], readable: Scope) -> Steps[int]:
-    """Make the status anew, if any of its keys has changed. Return the bytes read and made."""
+    """Make the status anew, unless it cannot have changed. Return the bytes read and made."""
     ids: dict[str, str] = {}
     size = 0
     for part in slices_of(updates.items()):
         ids |= {key: update.snapshot_id for key, update in part}
         size += sum(len(json_of(key, update)) for key, update in part)
         yield
-    if ids == shared.made_from:
+    if ids == shared.made_from and not shared.ages.seen:  # A report may have become late.
         return 0
     parts = []
-    for status in (yield from status_steps(_DecodedValues(updates))):
+    for status in (yield from status_steps(_DecodedValues(updates), ages=shared.ages)):
         # What is hidden from the caller must not pass for missing.
         service = status.service
         records, settings, reports = (
@@ -133,6 +141,9 @@ class _DecodedValues(Mapping[str, Any]):
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.updates)
+
+    def __contains__(self, key: object) -> bool:
+        return key in self.updates
 
     def __getitem__(self, key: str) -> Any:
         return msgspec.json.decode(json_of(key, self.updates[key]))

@@ -45,6 +45,9 @@ _VERSION_2 = ("CREATE TABLE history (number INTEGER PRIMARY KEY, entries BLOB NO
 MIGRATIONS = (_VERSION_1, _VERSION_2)
 FORMAT_VERSION = len(MIGRATIONS)
 
+#: How far the newest epoch has come. The keys tell that, which saves each commit a page of `lives`.
+_POSITION = "max(position, (SELECT coalesce(max(position), 0) FROM keys))"
+
 #: Rows of the history that are past its bounds are deleted in one commit of this many, or as soon
 #: as they may hold this many bytes. Deleting in each commit would add pages to each.
 TRIM_COMMITS = 64
@@ -127,6 +130,8 @@ class Tables:
             for statement in MIGRATIONS[version]:
                 db.execute(statement)
             db.execute(f"PRAGMA user_version = {version + 1}")
+        newest = "number = (SELECT max(number) FROM lives)"
+        db.execute(f"UPDATE lives SET position = {_POSITION} WHERE {newest}")
         lives = db.execute("SELECT * FROM lives ORDER BY number").fetchall()
         number, _, self._position, self._horizon = lives[-1] if lives else (0, "", 0, 0)
         db.execute(
@@ -138,18 +143,17 @@ class Tables:
         return self._read(db, format_id(self._epoch, self._position), earlier)
 
     def write(self, db: sqlite3.Connection, commit: Commit) -> None:
-        moved = db.execute(
-            "UPDATE lives SET position = ?, horizon = ? "
-            "WHERE life = ? AND number = (SELECT max(number) FROM lives)",
-            (commit.position, commit.horizon, self._epoch),
-        )
-        if not moved.rowcount:
+        if db.execute("SELECT life, max(number) FROM lives").fetchall()[0][0] != self._epoch:
             raise StoreError(
                 f"{self._path} was overwritten, or opened by another process after its "
                 "lock file was deleted; close this source"
             )
         _put(db, self._epoch, commit.latest)
         if commit.horizon > self._horizon:
+            db.execute(
+                "UPDATE lives SET position = ?, horizon = ? WHERE life = ?",
+                (commit.position, commit.horizon, self._epoch),
+            )
             db.execute("DELETE FROM keys WHERE value IS NULL AND position <= ?", (commit.horizon,))
         if commit.granted or commit.ended:
             db.executemany("INSERT INTO leases VALUES (?, ?)", commit.granted.items())
@@ -195,8 +199,8 @@ class Tables:
 
     def check_up_to_date(self, db: sqlite3.Connection) -> None:
         """Raise StoreError if the file lacks commits of this epoch."""
-        found = db.execute("SELECT position FROM lives WHERE life = ?", (self._epoch,)).fetchall()
-        if found != [(self._position,)]:
+        found = db.execute(f"SELECT {_POSITION} FROM lives WHERE life = ?", (self._epoch,))
+        if found.fetchall() != [(self._position,)]:
             raise damaged(self._path, "its write-ahead log was deleted while it held commits")
 
     def _read(self, db: sqlite3.Connection, snapshot_id: str, earlier: list[str]) -> Contents:

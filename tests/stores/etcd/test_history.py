@@ -10,7 +10,7 @@ from tests.stores.states import state_of
 from tests.support.batches import until
 from tests.support.etcd import encoded
 from trio_longpoll import HistoryError, open_etcd
-from trio_longpoll._stores.etcd import source as etcd_source
+from trio_longpoll._stores.etcd import writing
 
 
 class TestHistory(StoredHistory):
@@ -65,7 +65,7 @@ async def test_sources_that_race_for_a_key_share_one_true_history(open_source):
 async def test_an_entry_never_has_an_old_value_that_its_source_only_believed(
     etcd, namespace, open_source, monkeypatch, tries
 ):
-    monkeypatch.setattr(etcd_source, "TRIES", tries)
+    monkeypatch.setattr(writing, "TRIES", tries)
     async with open_source() as source:
         await source.publish({"a": 1})
         etcd.put(namespace + "a", "2")  # This blocks, so the watch has not brought it.
@@ -74,11 +74,47 @@ async def test_an_entry_never_has_an_old_value_that_its_source_only_believed(
         assert (entry.old, list(entry.erased)) == (({}, ["a"]) if tries == 1 else ({"a": 2}, []))
 
 
-async def test_a_publish_with_no_room_for_its_values_gets_an_entry_without_them(open_source):
+async def test_values_as_large_as_etcd_takes_can_be_rolled_back(open_source):
+    async with open_source() as source, open_source() as other:
+        await source.publish({"a": "x" * 1_500_000})
+        await other.rollback(await source.publish({"a": "y" * 1_500_000}))
+        assert await state_of(other) == {"a": "x" * 1_500_000}
+
+
+async def test_forgetting_a_key_of_a_large_publish_keeps_its_other_values(
+    etcd, namespace, open_source
+):
     async with open_source() as source:
-        id = await source.publish({"a": "x" * 1_000_000})
+        await source.publish({"secret": "hunter2", "a": "x" * 800_000})
+        await source.history()
+        await source.forget_history("secret")
+        [entry] = (await source.history()).entries
+        assert (entry.new, list(entry.erased)) == ({"a": "x" * 800_000}, ["secret"])
+    assert b"hunter2" not in b"".join(stored_records(etcd, namespace))
+
+
+async def test_a_large_entry_that_a_crash_left_half_written_has_no_values_and_can_be_forgotten(
+    etcd, namespace, open_source
+):
+    async with open_source() as source:
+        id = await source.publish({"secret": "hunter2" * 150_000})
+        start = namespace.encode() + b"\xff"
+        keys = etcd.call("kv/range", key=encoded(start), range_end=encoded(start + b"\xff"))["kvs"]
+        etcd.call("kv/deleterange", key=keys[-1]["key"])
         with pytest.raises(HistoryError, match="too large to keep"):
             await source.rollback(id)
+        assert b"hunter2" in b"".join(stored_records(etcd, namespace))
+        await source.forget_history("secret")
+    assert b"hunter2" not in b"".join(stored_records(etcd, namespace))
+
+
+@pytest.mark.parametrize("count", [3, 4])
+async def test_the_history_is_cut_only_once_an_entry_has_been_dropped(open_source, count):
+    async with open_source(history=3) as source, trio.open_nursery() as nursery:
+        for number in range(count):
+            nursery.start_soon(source.publish, {str(number): 1})
+    async with open_source(history=3) as source:
+        assert bool((await source.history()).cut) == (count > 3)
 
 
 async def test_old_entries_and_forgotten_values_leave_etcd(etcd, namespace, open_source):

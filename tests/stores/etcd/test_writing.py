@@ -35,7 +35,18 @@ async def test_a_publish_too_large_for_etcd_is_refused_whole(
     assert list(etcd.read(namespace)) == [namespace]
 
 
-async def test_the_largest_publish_has_127_keys_and_expects_as_many(open_source):
+async def test_a_publish_of_128_keys_applies_and_has_an_entry(open_source):
+    keys = [str(index) for index in range(128)]
+    async with open_source() as source:
+        first = await source.publish(dict.fromkeys(keys))
+        assert len(await state_of(source)) == 128
+        second = await source.publish(remove=keys)
+        assert await state_of(source) == {}
+        entries = (await source.history()).entries
+        assert [(each.id, len(each.keys)) for each in entries] == [(second, 128), (first, 128)]
+
+
+async def test_a_publish_of_127_keys_expects_as_many_and_can_be_rolled_back(open_source):
     keys = [str(index) for index in range(127)]
     async with open_source() as source:
         await source.publish(dict.fromkeys(keys), expect=dict.fromkeys(keys))

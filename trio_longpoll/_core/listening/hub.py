@@ -265,6 +265,12 @@ class Hub:
         for subscriber in list(self.subscriptions):
             subscriber.close(error)
 
+    def check(self) -> None:
+        """Raise unless the source is open, on its own thread, and its feed has not failed."""
+        self.guard.check()
+        if self.failure is not None:
+            raise self.raising(self.failure)
+
     def raising(self, error: Exception) -> Exception:
         """Copy an error for one caller to raise, since tasks must not share a traceback.
 

@@ -4,6 +4,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Container, Iterable, Mapping, Sequence
 from itertools import groupby
+from typing import NamedTuple
 
 import attrs
 
@@ -24,8 +25,15 @@ logger = logging.getLogger("trio_longpoll.etcd")
 
 #: For each key under a lease: that lease, and the revision that set the key.
 Leased = dict[bytes, tuple[int, int]]
-#: The revision that set a key, or zero; and its JSON, or None if it is absent or under a lease.
-Held = tuple[int, bytes | None]
+
+
+class Held(NamedTuple):
+    """A key before a publish."""
+
+    #: The revision that set it, or zero if it is absent.
+    revision: int
+    #: None if it is absent or under a lease.
+    json: bytes | None
 
 
 @attrs.define
@@ -69,16 +77,16 @@ class Copy:
 
     def held(self, key: str) -> Held:
         if (update := self._hub.changes.get(key)) is None:
-            return 0, None
+            return Held(0, None)
         leased = self.is_leased(self._namespace.stored_key(key))
-        return parse_id(update.snapshot_id)[1], None if leased else kept_json(update)
+        return Held(parse_id(update.snapshot_id)[1], None if leased else kept_json(update))
 
     async def held_in(self, key: str, found: Sequence[KeyValue]) -> Held:
         """Like ``held``, from etcd's answer to a read of the key."""
         if not found:
-            return 0, None
+            return Held(0, None)
         json = None if found[0].lease else (await _check_values([key], found))[key]
-        return found[0].mod_revision, json
+        return Held(found[0].mod_revision, json)
 
     def removals_of(self, keys: Iterable[bytes]) -> list[LeasedRemoval]:
         """The removals that a watch would find, if these keys were deleted now."""

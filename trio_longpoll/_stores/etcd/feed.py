@@ -113,12 +113,23 @@ class EtcdFeed(Demand):
         old_epoch = self._changes.epoch
         if epoch == old_epoch != self._repeating:
             self._floor = max(self._floor, revision)
-            await self.wait_until(lambda: self.is_ready((), revision), seconds)
+            await self._wait_until(lambda: self.is_ready((), revision), seconds)
         else:
             self.check_soon()
-            await self.wait_until(lambda: self._changes.epoch != old_epoch, seconds)
+            await self._wait_until(lambda: self._changes.epoch != old_epoch, seconds)
 
-    async def wait_until(self, condition: Callable[[], bool], seconds: float) -> bool:
+    async def wait_for_marker_after(self, marker: bytes) -> None:
+        self.check_soon()
+        timeout = self._cluster.failover.timeout
+        renewed = await self._wait_until(lambda: self.copy.marker != marker, timeout)
+        self._hub.check()
+        if not renewed:
+            raise SourceUnavailableError(
+                f"the marker of {self._namespace.name!r} has changed in etcd, and the namespace "
+                "has not been read anew yet"
+            )
+
+    async def _wait_until(self, condition: Callable[[], bool], seconds: float) -> bool:
         with trio.move_on_after(seconds):
             while not (condition() or self._hub.failure or self._hub.guard.closed):
                 await self._progress.park()

@@ -5,31 +5,54 @@ feed reads and watches. A source fetches them only when someone asks for the his
 
 A record cannot hold its own snapshot id, which etcd gives out as it applies the transaction. So it
 holds the epoch, and its key's ``create_revision`` is the rest.
+
+A large record would not fit in the transaction beside the publish. It goes there without its
+values, and the whole record follows in *parts*, whose keys begin with its own. Readers use the
+parts only if all are there.
 """
 
 import logging
 import secrets
-from typing import NoReturn
+from collections import deque
+from contextlib import suppress
+from itertools import count
+from typing import NamedTuple, NoReturn
 
 import msgspec
 import trio
 
 from ..._core.errors import LongPollError
-from ..._core.history import KEPT_BYTES, Journal, Record, count_kept
+from ..._core.history import KEPT_BYTES, TOO_LARGE, Journal, Record, count_kept
 from ..._core.state.snapshots import format_id
 from ..errors import StoreError
 from .cluster import Cluster
 from .member import EtcdRequest
-from .messages import KeyValue
+from .messages import EtcdReply, KeyValue
 from .namespace import Namespace
 from .reading import read_head, read_keys
 
 logger = logging.getLogger("trio_longpoll.etcd")
 
-#: A source drops old records each time that it has written this share of what is kept.
+#: A source drops old records once it has written this share of what is kept, and at most once in
+#: this many seconds.
 TRIM_SHARE = 0.1
+TRIM_SECONDS = 1.0
 #: How long closing a source waits for that.
 FINISH_SECONDS = 2.0
+#: The largest record that is stored in one key, and the size of a part. With the publish's own
+#: values, a transaction then stays under the 1.5 MiB that etcd takes by default.
+PART_BYTES = 700 * 1024
+
+
+class Prepared(NamedTuple):
+    """A record that is about to be stored."""
+
+    key: bytes
+    size: int
+    #: The operation for the transaction.
+    put: EtcdRequest
+    #: What must follow in parts, if anything.
+    rest: bytes
 
 
 class EtcdJournal:
@@ -39,24 +62,34 @@ class EtcdJournal:
         self._cluster = cluster
         self._namespace = namespace
         self._most = most
-        #: The records of the last read, by their keys and the revisions that last wrote those.
+        self._writer_id, self._numbers = secrets.token_hex(6).encode(), count()
+        #: The records of the last read, by the last of their keys and the revision that wrote it.
         self._fetched: dict[tuple[bytes, int], Record] = {}
-        #: The share written since the last trim. It starts full, so that the first write trims.
-        self._written = TRIM_SHARE
+        #: The keys of the newest records that this source has written since the last trim.
+        self._written: deque[bytes] = deque(maxlen=most)
+        self._written_bytes = 0
+        self._has_trimmed = False
         self._trim_due = trio.Event()
         self._trimming = False
 
-    def put(self, record: Record, revision: int) -> EtcdRequest:
-        """The operation that stores a record. ``revision`` is the newest that the source knows."""
+    def prepare(self, record: Record, revision: int) -> Prepared:
+        """``revision`` is the newest that the source knows."""
         # Keys sort roughly by age, so that one range deletes the oldest. Each tells its record's
         # size, so that finding that range needs no values.
-        key = self._namespace.record_key(revision, secrets.token_hex(6), record.size)
-        return {"request_put": {"key": key, "value": msgspec.msgpack.encode(record)}}
+        unique = b"%b%x" % (self._writer_id, next(self._numbers))
+        return _prepare(self._namespace.record_key(revision, unique, record.size), record)
 
-    def note_written(self, record: Record) -> None:
-        self._written += max(1 / self._most, record.size / KEPT_BYTES)
-        if self._written >= TRIM_SHARE:
+    async def complete(self, stored: Prepared, revision: int) -> None:
+        """Do what remains once a record's transaction has applied, at this revision."""
+        self._written.append(stored.key)
+        self._written_bytes += stored.size
+        share = max(len(self._written) / self._most, self._written_bytes / KEPT_BYTES)
+        if share >= TRIM_SHARE or not self._has_trimmed:
             self._trim_due.set()
+        try:
+            await self._put_parts(stored, revision)
+        except LongPollError as error:  # The publish has applied, and must not seem to fail.
+            logger.warning("the history will lack the values of a large publish: %s", error)
 
     async def read(self) -> Journal:
         found, is_cut = await self._read()
@@ -67,24 +100,36 @@ class EtcdJournal:
         return Journal(self._most, records, dropped=is_cut)
 
     async def forget(self, key: str, reason: str) -> None:
+        # A record that seems to lack the key's values may have them in some of its parts.
         while found := [
-            (at, record) for at, record in (await self._read())[0] if record.holds(key)
+            (stored, record)
+            for stored, record in (await self._read())[0]
+            if record.holds(key) or record.erased.get(key) == TOO_LARGE
         ]:
             for stored, record in found:
-                value = msgspec.msgpack.encode(record.without({key}, reason))
+                erased = _prepare(stored.key, record.without({key}, reason))
+                parts = {"key": stored.key + b"/", "range_end": stored.key + b"0"}
                 # Meanwhile another source may have dropped it, or erased another of its keys.
-                await self._cluster.call(
-                    "kv/txn",
-                    {
-                        "compare": [revision_is(stored.key, stored.mod_revision)],
-                        "success": [{"request_put": {"key": stored.key, "value": value}}],
-                    },
+                reply = await self._if_unchanged(
+                    stored.key, stored.mod_revision, erased.put, {"request_delete_range": parts}
                 )
+                if reply.succeeded:
+                    await self._put_parts(erased, reply.header.revision)
+
+    async def _put_parts(self, stored: Prepared, revision: int) -> None:
+        for number, at in enumerate(range(0, len(stored.rest), PART_BYTES)):
+            key, value = b"%b/%03d" % (stored.key, number), stored.rest[at : at + PART_BYTES]
+            await self._if_unchanged(stored.key, revision, _put(key, value))
+
+    async def _if_unchanged(self, key: bytes, revision: int, *then: EtcdRequest) -> EtcdReply:
+        transaction = {"compare": [revision_is(key, revision)], "success": then}
+        return await self._cluster.call("kv/txn", transaction)
 
     async def keep_trimmed(self) -> NoReturn:
         while True:
             await self._trim_due.wait()
             await self._try_trim()
+            await trio.sleep(TRIM_SECONDS)
 
     async def finish(self) -> None:
         """Do a trim that is due, so that programs that write once and end keep to the bounds."""
@@ -93,7 +138,7 @@ class EtcdJournal:
                 await self._try_trim()
 
     async def _try_trim(self) -> None:
-        self._trim_due, self._written, self._trimming = trio.Event(), 0.0, True
+        self._trim_due, self._trimming, self._has_trimmed = trio.Event(), True, True
         try:
             await self._trim()
         except LongPollError as error:
@@ -101,39 +146,51 @@ class EtcdJournal:
         self._trimming = False
 
     async def _trim(self) -> None:
-        revision, listed, _ = await self._list()
-        sizes = (self._namespace.record_size(each.key) or 0 for each in listed)
-        kept = listed[: count_kept(sizes, self._most)]
-        if len(kept) < len(listed):
-            old = {**self._namespace.records, "range_end": min(each.key for each in kept)}
-            none_new = {"target": "CREATE", "result": "LESS", "create_revision": revision + 1}
-            drop = [
-                {"request_delete_range": old},
-                {"request_put": {"key": self._namespace.cut_key}},
-            ]
-            await self._cluster.call("kv/txn", {"compare": [old | none_new], "success": drop})
-
-    async def _list(self) -> tuple[int, list[KeyValue], bool]:
-        """The present revision, the records' keys at it, newest first, and whether any are gone."""
+        kept, size = list(self._written), self._written_bytes
+        self._written.clear()
+        self._written_bytes = 0
         revision = (await read_head(self._cluster, self._namespace)).revision
+        # A busy source has written all that is to be kept by itself, and need list nothing.
+        if len(kept) < self._most or size > KEPT_BYTES:
+            listed = [head.key for head, *_ in (await self._list(revision))[0]]
+            sizes = (self._namespace.record_size(key) or 0 for key in listed)
+            kept = listed[: count_kept(sizes, self._most)]
+            if len(kept) == len(listed):
+                return
+        old = {**self._namespace.records, "range_end": min(kept)}
+        # The first comparison fails if the range is empty, and then nothing is marked as cut.
+        some_old = {"target": "CREATE", "result": "GREATER", "create_revision": 0}
+        none_new = {"target": "CREATE", "result": "LESS", "create_revision": revision + 1}
+        drop = [{"request_delete_range": old}, _put(self._namespace.cut_key, b"")]
+        compare = [old | some_old, old | none_new]
+        await self._cluster.call("kv/txn", {"compare": compare, "success": drop})
+
+    async def _list(self, revision: int) -> tuple[list[list[KeyValue]], bool]:
+        """The keys of each record at a revision, newest first, and whether any are gone."""
         keys_only = {**self._namespace.records, "keys_only": True}
         found = await read_keys(self._cluster, self._namespace, revision, keys_only)
+        records: list[list[KeyValue]] = []
+        for each in found:
+            if self._namespace.record_size(each.key) is not None:
+                records.append([each])
+            elif records and each.key.startswith(records[-1][0].key + b"/"):
+                records[-1].append(each)
         is_cut = any(each.key == self._namespace.cut_key for each in found)
-        found = [each for each in found if self._namespace.record_size(each.key) is not None]
-        return revision, sorted(found, key=lambda each: -each.create_revision), is_cut
+        return sorted(records, key=lambda keys: -keys[0].create_revision), is_cut
 
     async def _read(self) -> tuple[list[tuple[KeyValue, Record]], bool]:
-        """Like ``_list``, with each key's record. Those of the last read are not fetched again."""
-        revision, listed, is_cut = await self._list()
+        """Each record with its key, newest first. Those of the last read are not fetched again."""
+        revision = (await read_head(self._cluster, self._namespace)).revision
+        listed, is_cut = await self._list(revision)
+        wanted = {(keys[-1].key, keys[-1].mod_revision): keys for keys in listed}
         known = self._fetched.copy()
-        wanted = dict.fromkeys((each.key, each.mod_revision) for each in listed)
         if missing := wanted.keys() - known.keys():
-            request = {**self._namespace.records, "key": min(missing)[0]}
-            for each in await read_keys(self._cluster, self._namespace, revision, request):
-                if (each.key, each.mod_revision) in missing:
-                    known[each.key, each.mod_revision] = _decode(each)
-        self._fetched = {name: known[name] for name in wanted}
-        return list(zip(listed, self._fetched.values(), strict=True)), is_cut
+            request = {**self._namespace.records, "key": min(wanted[at][0].key for at in missing)}
+            found = await read_keys(self._cluster, self._namespace, revision, request)
+            values = {each.key: each.value for each in found}
+            known |= {at: _decode([each.key for each in wanted[at]], values) for at in missing}
+        self._fetched = {at: known[at] for at in wanted}
+        return [(keys[0], known[at]) for at, keys in wanted.items()], is_cut
 
 
 def revision_is(key: bytes, revision: int) -> EtcdRequest:
@@ -141,10 +198,26 @@ def revision_is(key: bytes, revision: int) -> EtcdRequest:
     return {"key": key, "target": "MOD", "result": "EQUAL", "mod_revision": str(revision)}
 
 
-def _decode(stored: KeyValue) -> Record:
+def _put(key: bytes, value: bytes) -> EtcdRequest:
+    return {"request_put": {"key": key, "value": value}}
+
+
+def _prepare(key: bytes, record: Record) -> Prepared:
+    value, rest = msgspec.msgpack.encode(record), b""
+    if len(value) > PART_BYTES:
+        held = {*record.old, *record.new}
+        value, rest = msgspec.msgpack.encode(record.without(held, TOO_LARGE)), value
+    return Prepared(key, record.size, _put(key, value), rest)
+
+
+def _decode(keys: list[bytes], values: dict[bytes, bytes]) -> Record:
+    head, *parts = keys
+    if parts:
+        with suppress(msgspec.DecodeError, UnicodeDecodeError):  # The last parts are missing.
+            return msgspec.msgpack.decode(b"".join(values[key] for key in parts), type=Record)
     try:
-        return msgspec.msgpack.decode(stored.value, type=Record)
+        return msgspec.msgpack.decode(values[head], type=Record)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise StoreError(
-            f"etcd's key {stored.key!r} is no entry of the history ({error}); delete that key"
+            f"etcd's key {head!r} is no entry of the history ({error}); delete that key"
         ) from None

@@ -13,6 +13,7 @@ from ..errors import StoreError, newer_format
 from .member import EtcdRequest
 
 FORMAT_VERSION = 2
+_RECORD_NAME = re.compile(rb"\d{19}-\w+-(\d{1,19})")
 
 
 class Marker(msgspec.Struct):
@@ -49,12 +50,12 @@ class Namespace:
         """Raises UnicodeDecodeError if it is not UTF-8."""
         return stored_key[len(self.marker_key) :].decode()
 
-    def record_key(self, revision: int, unique: str, size: int) -> bytes:
-        return self._history + f"{revision:019}-{unique}-{size}".encode()
+    def record_key(self, revision: int, unique: bytes, size: int) -> bytes:
+        return b"%b%019d-%b-%d" % (self._history, revision, unique, size)
 
     def record_size(self, stored_key: bytes) -> int | None:
         """The size that a record's key tells, or None if it is no such key."""
-        match = re.fullmatch(rb"\d{19}-\w+-(\d{1,19})", stored_key[len(self._history) :])
+        match = _RECORD_NAME.fullmatch(stored_key, len(self._history))
         return int(match[1]) if match else None
 
     # Epochs. The marker calls one a life.

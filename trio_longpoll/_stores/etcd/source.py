@@ -1,26 +1,22 @@
 """The source whose state lives in an etcd cluster."""
 
-import logging
 import math
 import ssl
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping
-from contextlib import ExitStack, asynccontextmanager, closing
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing
 from typing import final
-from weakref import WeakValueDictionary
 
 import trio
 
 from ..._core.arguments import check_seconds
 from ..._core.backend import Backend
-from ..._core.errors import ConflictError, LimitError, SourceUnavailableError, lease_lost
+from ..._core.errors import ConflictError, SourceUnavailableError, lease_lost
 from ..._core.history import (
-    TOO_LARGE,
     History,
     Query,
     check_history,
     forgotten,
     no_history,
-    record_of,
 )
 from ..._core.listening.topics import Name
 from ..._core.publish import Publish
@@ -28,35 +24,27 @@ from ..._core.source import Source
 from ..._core.state.batch import Batch
 from ..._core.state.snapshots import format_id, parse_id
 from ..._core.tasks.guard import refuse_asyncio
-from ..._core.tasks.slices import in_slices
 from ..._http.messages.credentials import refuse_plaintext
 from ..._http.messages.endpoint import Endpoint
 from ..._wire.values import encode_sliced
 from .cluster import Cluster
-from .copy import Held
 from .expiry import leave_tombstones, tombstone_id
 from .feed import EtcdFeed
-from .journal import EtcdJournal, revision_is
-from .member import EtcdMember, EtcdRequest
+from .journal import EtcdJournal
+from .member import EtcdMember
 from .messages import EtcdReply
 from .namespace import Namespace
 from .reading import migrate
-from .refusals import LeaseExistsError, NoSpaceError, NoSuchLeaseError
-
-logger = logging.getLogger("trio_longpoll.etcd")
+from .refusals import LeaseExistsError, NoSuchLeaseError
+from .writing import NEVER, Writer
 
 #: How long a write that etcd has answered waits to come back on the watch.
 ECHO_SECONDS = 1.0
-#: No key has this revision, and it is the largest that etcd takes.
-NEVER = 2**63 - 1
-#: How often a publish finds that others have just written its keys before it stops asking what
-#: they wrote, and is stored without its values. So keeping a history never starves a writer.
-TRIES = 32
 
 
 @final
 class EtcdBackend(Backend):
-    """Makes the writes, and owns the feed that keeps a copy of the namespace for reads."""
+    """Writes to etcd, and answers reads from a copy of the namespace that its feed keeps."""
 
     def __init__(self, cluster: Cluster, namespace: Namespace, kept_entries: int) -> None:
         super().__init__("etcd source")
@@ -64,7 +52,7 @@ class EtcdBackend(Backend):
         self._namespace = namespace
         self.hub.demand = self._feed = EtcdFeed(self.hub, cluster, namespace)
         self._records = EtcdJournal(cluster, namespace, kept_entries) if kept_entries else None
-        self._turns: WeakValueDictionary[str, trio.Lock] = WeakValueDictionary()
+        self._writer = Writer(self.hub, cluster, namespace, self._feed, self._records)
 
     @asynccontextmanager
     async def opened(self) -> AsyncIterator[None]:
@@ -94,157 +82,19 @@ class EtcdBackend(Backend):
     # Publishing
 
     async def publish(self, publish: Publish) -> str:
-        self._check()
+        self.hub.check()
         values = publish.encoded
         if values is None:
             values = await encode_sliced(publish.updates)
-        operations = await self._operations(publish, values)
         if publish.lease_id is not None and not values:
             await self._ask_about_lease("lease/timetolive", publish.lease_id)
         if removals := self._feed.copy.removals_of(map(self._namespace.stored_key, publish.remove)):
             await leave_tombstones(self._cluster, [tombstone_id(*each) for each in removals])
-        with ExitStack() as turns:
-            recorded = self._recorded_keys(publish, values)
-            await self._take_turns(recorded, turns)
-            marker, reply, changed, wrong = await self._write(publish, values, operations, recorded)
-        snapshot_id = await self._catch_up(marker, reply, on_watch=changed)
-        if wrong:  # The copy has caught up all the same, for the caller's next get.
-            raise ConflictError(wrong)
+        outcome = await self._writer.write(publish, values)
+        snapshot_id = await self._catch_up(outcome.marker, outcome.reply, on_watch=outcome.changed)
+        if outcome.conflicts:  # The copy has caught up all the same, for the caller's next get.
+            raise ConflictError(outcome.conflicts)
         return snapshot_id
-
-    def _recorded_keys(self, publish: Publish, values: Mapping[str, bytes]) -> list[str]:
-        """The keys whose old values the history may need. A heartbeat has none."""
-        if self._records is None:
-            return []
-        held, leased = self._feed.copy.held, publish.lease_id is not None
-        return [*(key for key in values if not leased or held(key)[1]), *publish.remove]
-
-    async def _take_turns(self, keys: Iterable[str], turns: ExitStack) -> None:
-        """Wait for this source's other publishes of the keys, which would outdate their values."""
-        with trio.move_on_after(self._cluster.failover.timeout):
-            for key in sorted(keys):
-                lock = self._turns.setdefault(key, trio.Lock())
-                try:
-                    lock.acquire_nowait()
-                except trio.WouldBlock:
-                    await lock.acquire()
-                turns.callback(lock.release)
-            return
-        raise SourceUnavailableError(
-            "earlier publishes of the same keys are still waiting for etcd"
-        )
-
-    async def _write(
-        self,
-        publish: Publish,
-        values: Mapping[str, bytes],
-        operations: list[EtcdRequest],
-        recorded: list[str],
-    ) -> tuple[bytes, EtcdReply, bool, list[str]]:
-        """Apply a publish together with its record.
-
-        The record takes the old values from the copy, which may be behind. So the transaction
-        compares their revisions, and otherwise reads the keys, for another try.
-
-        Returns the marker, etcd's reply, whether keys changed, and those that failed ``expect``.
-        """
-        copy, records = self._feed.copy, self._records
-        held = {key: copy.held(key) for key in recorded}
-        erased, tries = "", 0  # Why the record has no values, once it cannot have them.
-        while True:
-            marker, epoch = copy.marker, self.hub.changes.epoch
-            known = self._feed.newest_revision()
-            expected = self._expected_revisions(publish.expect)
-            puts, record = [], None
-            if records and (record := record_of(publish, values, epoch, _json_in(held))):
-                record = record.without(record.keys(), erased) if erased else record
-                puts.append(records.put(record, known))
-            needed = {} if erased else held
-            try:
-                reply = await self._cluster.write(
-                    self._transaction(marker, expected, needed, operations + puts)
-                )
-            except NoSuchLeaseError:
-                raise lease_lost(publish.lease_id or "") from None
-            except LimitError:
-                if erased or not held:
-                    raise
-                erased = TOO_LARGE
-                continue
-            except NoSpaceError:
-                if values or not puts:
-                    raise
-                # Removing keys is how an operator makes room, so that must not need any.
-                logger.warning("etcd is full, so the history will lack a removal of %r", recorded)
-                records = None
-                continue
-            if reply.succeeded:
-                if records and record:
-                    records.note_written(record)
-                # Only a change is sure to come back on the watch.
-                changed = bool(values) or any(
-                    each["response_delete_range"].deleted
-                    for each in reply.responses[: len(operations)]
-                )
-                if reply.header.revision < known + changed:
-                    self._feed.note_repeat(epoch)
-                return marker, reply, changed, []
-            markers, *answers = (each["response_range"].kvs for each in reply.responses)
-            if not markers or markers[0].value != marker:
-                await self._wait_for_marker_after(marker)
-                held = {key: copy.held(key) for key in recorded}
-                continue
-            found = dict(zip({**expected, **needed}, answers, strict=True))
-            revisions = {key: kvs[0].mod_revision if kvs else 0 for key, kvs in found.items()}
-            if wrong := [key for key in expected if expected[key] != revisions[key]]:
-                return marker, reply, False, wrong
-            held = {key: await copy.held_in(key, found[key]) for key in needed}
-            if (tries := tries + 1) == TRIES:
-                erased = "others kept writing it at the same time"
-
-    async def _operations(self, publish: Publish, values: Mapping[str, bytes]) -> list[EtcdRequest]:
-        stored_key = self._namespace.stored_key
-        lease = "0" if publish.lease_id is None else self._namespace.lease_number(publish.lease_id)
-        operations: list[EtcdRequest] = []
-        async for puts in in_slices(values.items()):
-            operations += (
-                {"request_put": {"key": stored_key(key), "value": json, "lease": lease}}
-                for key, json in puts
-            )
-        async for keys in in_slices(publish.remove):
-            operations += ({"request_delete_range": {"key": stored_key(key)}} for key in keys)
-        return operations
-
-    def _expected_revisions(self, expect: Mapping[str, str | None]) -> dict[str, int]:
-        """The revision that each key must have in etcd, where an absent key's is zero."""
-        revisions = {}
-        for key, snapshot_id in expect.items():
-            if snapshot_id is None:
-                revisions[key] = 0
-            else:
-                revision = parse_id(snapshot_id)[1]
-                ours = snapshot_id == format_id(self.hub.changes.epoch, revision)
-                revisions[key] = revision if ours and 0 < revision < NEVER else NEVER
-        return revisions
-
-    def _transaction(
-        self,
-        marker: bytes,
-        expected: Mapping[str, int],
-        held: Mapping[str, Held],
-        operations: list[EtcdRequest],
-    ) -> EtcdRequest:
-        # Revisions mean something within one epoch only, so the marker is compared too.
-        compare = [self._namespace.marker_is(marker)]
-        failure: list[EtcdRequest] = [{"request_range": {"key": self._namespace.marker_key}}]
-        revisions = dict(expected)
-        for name, (revision, _) in held.items():
-            revisions[name] = revision if expected.get(name, revision) == revision else NEVER
-        for name, revision in revisions.items():
-            key = self._namespace.stored_key(name)
-            compare.append(revision_is(key, revision))
-            failure.append({"request_range": {"key": key, "keys_only": name not in held}})
-        return {"compare": compare, "success": operations, "failure": failure}
 
     async def _catch_up(self, marker: bytes, reply: EtcdReply, *, on_watch: bool) -> str:
         """Let the copy reach the revision of a reply, and return its snapshot id."""
@@ -254,19 +104,6 @@ class EtcdBackend(Backend):
             self._feed.check_soon()
         await self._feed.catch_up(epoch, revision, ECHO_SECONDS)
         return format_id(epoch, revision)
-
-    async def _wait_for_marker_after(self, marker: bytes) -> None:
-        feed = self._feed
-        feed.check_soon()
-        renewed = await feed.wait_until(
-            lambda: feed.copy.marker != marker, self._cluster.failover.timeout
-        )
-        self._check()
-        if not renewed:
-            raise SourceUnavailableError(
-                f"the marker of {self._namespace.name!r} has changed in etcd, and the namespace "
-                "has not been read anew yet"
-            )
 
     # History
 
@@ -282,7 +119,7 @@ class EtcdBackend(Backend):
         await self._kept_records().forget(key, forgotten(author, message))
 
     def _kept_records(self) -> EtcdJournal:
-        self._check()
+        self.hub.check()
         if self._records is None:
             raise no_history()
         return self._records
@@ -290,7 +127,7 @@ class EtcdBackend(Backend):
     # Leases
 
     async def grant(self, ttl: float) -> tuple[str, float]:
-        self._check()
+        self.hub.check()
         seconds = min(math.ceil(ttl), NEVER)
         while True:
             lease_id = self._namespace.new_lease_id()
@@ -326,15 +163,6 @@ class EtcdBackend(Backend):
         if reply.ttl < (1 if path == "lease/keepalive" else 0):
             raise lease_lost(lease_id)
         return float(reply.ttl)
-
-    def _check(self) -> None:
-        self.hub.guard.check()
-        if self.hub.failure is not None:
-            raise self.hub.raising(self.hub.failure)
-
-
-def _json_in(held: Mapping[str, Held]) -> Callable[[str], bytes | None]:
-    return {key: json for key, (_, json) in held.items()}.get
 
 
 @asynccontextmanager

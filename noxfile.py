@@ -117,7 +117,7 @@ def faults(session: nox.Session) -> None:
 @nox.session
 def bench(session: nox.Session) -> None:
     """Measure this package beside its peers. Pass -- --help for the options."""
-    session.install("-e", ".", *group("bench"))
+    session.install("-e", ".[kubernetes]", *group("bench"))
     arguments = " ".join(session.posargs)
     has_or_skips_ray = re.search(r"--(no-peers|without[ =]ray|ray-python|help)", arguments)
     if not has_or_skips_ray and "RAY_PYTHON" not in os.environ:

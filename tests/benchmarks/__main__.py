@@ -10,6 +10,7 @@ import traceback
 from pathlib import Path
 
 from . import (
+    discovery,
     faces,
     fan_out,
     gateway,
@@ -60,6 +61,7 @@ BENCHMARKS = {
         gateway.tokens,
         gateway.caching,
         reporting.reports,
+        discovery.pods,
         simulated.policies,
         simulated.leaving,
         simulated.stopping,

@@ -12,6 +12,13 @@ def open_command(*arguments, **options):
     return open_child(*command, cwd=ROOT, stderr=subprocess.PIPE, **options)
 
 
+async def read_log_until(child, *phrases):
+    log = b""
+    while not all(each.encode() in log for each in phrases):
+        log += (data := await child.process.stderr.receive_some())
+        assert data, log
+
+
 async def finish(child):
     """Wait for the end, and give the exit code and all of standard error."""
     errors = b"".join([data async for data in child.process.stderr])

@@ -4,6 +4,7 @@ lightkube finds the cluster and the credentials. Its own watch is not used: that
 silent server from a quiet one, drops the reason for a refusal, and misses deletions after a 410.
 """
 
+import os
 import random
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import aclosing, asynccontextmanager
@@ -52,6 +53,10 @@ class Event(msgspec.Struct):
 
 class UnreadableError(Exception):
     """The server cannot be reached, or has answered with an error."""
+
+
+class SetUpError(Exception):
+    """There is no service account or kubeconfig that can be used."""
 
 
 class Cluster:
@@ -165,16 +170,17 @@ class _OnThread(httpx2.Auth):
 
 @asynccontextmanager
 async def open_cluster(namespace: str) -> AsyncIterator[Cluster]:
-    """With no namespace, it is that of this Pod or of the kubeconfig. Raises ValueError."""
+    """With no namespace, it is that of this Pod or of the kubeconfig. Raises SetUpError."""
     try:
-        config = KubeConfig.from_env().get()
+        file = os.environ.get("KUBECONFIG")  # As with kubectl, it wins over a service account.
+        config = (KubeConfig.from_file(file) if file else KubeConfig.from_env()).get()
         assert config is not None
         http = client_adapter.AsyncClient(config, client_adapter.ConnectionParams())
-    except (ConfigError, OSError, LookupError, TypeError, AttributeError, AssertionError) as error:
-        raise ValueError(f"this is no Pod with a token, and has no kubeconfig: {error}") from None
     except yaml.YAMLError:  # Its message would quote the file, which has secrets.
-        raise ValueError("the kubeconfig is not valid YAML") from None
-    if http.auth is not None:
-        http.auth = _OnThread(http.auth)
+        raise SetUpError("the kubeconfig is not valid YAML") from None
+    except Exception as error:  # lightkube does not check the form of a file, and fails in any way.
+        raise SetUpError(f"found no service account, and no usable kubeconfig: {error}") from None
+    if http.auth is not None:  # Like kubectl, send no credential without TLS.
+        http.auth = _OnThread(http.auth) if http.base_url.scheme == "https" else httpx2.Auth()
     async with http:
         yield Cluster(http, namespace or config.namespace)

@@ -14,7 +14,7 @@ from ..._core.errors import AuthError
 from ..._core.tasks.backoff import Backoff
 from ..._core.tasks.nursery import open_hidden_nursery
 from ..replica import Replica
-from .cluster import Cluster, Object, UnreadableError, open_cluster
+from .cluster import Cluster, Object, SetUpError, UnreadableError, open_cluster
 from .naming import SERVER_NAME
 from .targets import Findings
 
@@ -29,19 +29,23 @@ USUAL_LABELS = {"version": "app.kubernetes.io/version", "zone": "topology.kubern
 async def follow_service(findings: Findings) -> NoReturn:
     name, _, namespace = findings.target.endpoint.host.partition(".")
     backoff = Backoff(0.2, 5)
-    async with open_cluster(namespace) as cluster:
-        while True:
-            started = trio.current_time()
-            try:
+    while True:
+        started = trio.current_time()
+        try:
+            # Opened anew after each failure, which a renewed token or certificate may cure.
+            async with open_cluster(namespace) as cluster:
                 await _Service(cluster, name, findings).follow()
-            except (AuthError, UnreadableError) as error:
-                # Later, a refusal may pass by itself: a server that is starting has no roles yet.
-                if isinstance(error, AuthError) and not findings.tried.is_set():
-                    raise AuthError(f"cannot read {findings.target.text}: {error}") from None
-                findings.fail(str(error))
-            if trio.current_time() - started > backoff.longest:
-                backoff.reset()
-            await trio.sleep(backoff.next_delay())
+        except UnreadableError as error:
+            findings.fail(str(error))
+        except (AuthError, SetUpError) as error:
+            if not findings.tried.is_set():
+                kind = AuthError if isinstance(error, AuthError) else ValueError
+                raise kind(f"cannot read {findings.target.text}: {error}") from None
+            # Later on, it may pass by itself: a server that is starting knows no roles yet.
+            findings.fail(str(error))
+        if trio.current_time() - started > backoff.longest:
+            backoff.reset()
+        await trio.sleep(backoff.next_delay())
 
 
 class _Service:
@@ -77,6 +81,7 @@ class _Service:
         self._pods.cancel()
         self._selection, self._pods = selection, trio.CancelScope()
         if selection is None:
+            self._findings.update(dict.fromkeys(self._findings.replicas))
             lack = "does not exist" if service is None else "has no selector"
             self._findings.fail(f"the Service {self._name}.{self._cluster.namespace} {lack}")
         else:

@@ -1,6 +1,6 @@
 """The budgets for memory in flight, and for the whole state."""
 
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
 import pytest
 import trio
@@ -42,6 +42,24 @@ async def budget_held(url):
     async with open_raw(url, almost) as link, open_raw(url, almost):
         await wait_all_tasks_blocked()
         yield link
+
+
+async def upload(url, at_once, slowly, bytes_a_second, answers):
+    """Send the start of a body at once, and the rest at a rate. Note the answer."""
+
+    async def send():
+        await link.send_all(b" " * at_once)
+        with suppress(trio.BrokenResourceError):
+            for _ in range(0, slowly, bytes_a_second // 10) if bytes_a_second else ():
+                await trio.sleep(0.1)
+                await link.send_all(b" " * (bytes_a_second // 10))
+            if bytes_a_second:
+                await link.send_all(b"1")
+
+    async with open_raw(url, head(at_once + slowly + 1)) as link, trio.open_nursery() as nursery:
+        nursery.start_soon(send)
+        answers.append(await read_until(link, b"}\n"))
+        nursery.cancel_scope.cancel()
 
 
 async def test_large_publishes_all_get_their_turn_within_the_budget(network, host, slow_store):
@@ -92,14 +110,38 @@ async def test_a_full_queue_refuses_at_once_and_names_the_limits(network, host, 
         assert (answer.headers["retry-after"], host.statistics().keys) == ("1", 0)
 
 
-async def test_a_stalled_uploader_loses_the_budget_and_the_wait_is_not_held_against_others(
-    network, host
+@pytest.mark.parametrize("bytes_a_second", [0, 1000, 200_000])
+async def test_slow_uploads_give_way_to_a_quick_one_within_a_second(
+    network, host, nursery, bytes_a_second
 ):
-    limits = Limits(max_buffered_bytes=MB, request_timeout=5)
-    async with open_server(host, limits=limits) as server, budget_held(server.url) as stalled:
+    limits = Limits(max_buffered_bytes=MB)
+    async with open_server(host, limits=limits) as server:
+        for _ in range(2):
+            nursery.start_soon(upload, server.url, 2 * MB, 2 * MB, bytes_a_second, answers := [])
+        await trio.sleep(0.25)
         assert (await ask(server.url, "PUT", "/v1/keys/b", VALUE)).status == 200
-        assert trio.current_time() == 5
-        assert b" 408 " in await read_until(stalled, b"request_timeout")
+        assert trio.current_time() == 1.25
+        await wait_all_tasks_blocked()
+        assert b" 408 " in answers[0] and b"too slowly" in answers[0]
+
+
+async def test_uploads_that_are_all_slow_take_turns(network, host):
+    answers = []
+    limits = Limits(max_buffered_bytes=MB // 2)
+    async with open_server(host, limits=limits) as server, trio.open_nursery() as nursery:
+        for _ in range(5):
+            nursery.start_soon(upload, server.url, 0, MB, 200_000, answers)
+    assert [each[:12] for each in answers] == [b"HTTP/1.1 200"] * 5
+
+
+async def test_the_wait_for_room_is_not_held_against_a_request(network, host, slow_store):
+    limits = Limits(max_buffered_bytes=1, request_timeout=0.5)
+    async with open_server(host, limits=limits) as server, trio.open_nursery() as nursery:
+        for _ in range(2):
+            nursery.start_soon(ask, server.url, "PUT", "/v1/keys/a", VALUE)
+        await wait_all_tasks_blocked()
+        assert (await ask(server.url, "PUT", "/v1/keys/b", VALUE)).status == 200
+        assert trio.current_time() == 2
 
 
 async def test_one_slow_upload_makes_no_other_large_write_wait(network, host):
@@ -145,11 +187,11 @@ async def test_a_waiting_poll_holds_none_of_the_budget(network, host, nursery):
         assert (trio.current_time(), host.statistics().listeners) == (1, 1)
 
 
-@pytest.mark.parametrize(("option", "signs"), [(b"Longpoll-Progress", 6), (b"keep-alive", 0)])
+@pytest.mark.parametrize(("option", "signs"), [(b"Longpoll-Progress", 1), (b"keep-alive", 0)])
 async def test_a_waiting_caller_gets_interim_responses_if_it_asks(network, host, option, signs):
     request = head(100_000, b"Connection: " + option) + b" " * 99_999 + b"1"
     async with (
-        open_server(host, limits=Limits(max_buffered_bytes=MB, request_timeout=3.25)) as server,
+        open_server(host, limits=Limits(max_buffered_bytes=MB, request_timeout=0.75)) as server,
         budget_held(server.url),
         open_raw(server.url, request) as link,
     ):

@@ -32,6 +32,8 @@ class Claim:
     #: The length that it waits to grow to, and what tells it that it has. None if it never waited.
     wanted: int = 0
     granted: trio.Event | None = None
+    #: Cancelling this ends the request, if its body is still arriving.
+    reading: trio.CancelScope | None = None
 
 
 class BodyBudget:
@@ -42,7 +44,7 @@ class BodyBudget:
         self.held = 0
         self.waiting: list[Claim] = []
         self._overdrafts = overdrafts
-        self._overdrawn: set[Claim] = set()
+        self.overdrawn: set[Claim] = set()
         self._by_owner = Counter[Hashable]()
 
     def grow(self, claim: Claim, size: int) -> bool:
@@ -50,13 +52,13 @@ class BodyBudget:
         if size <= FREE_BYTES:
             return True
         is_first = not self.waiting or claim.rank < self.waiting[0].rank
-        return (is_first or claim in self._overdrawn) and self._charge(claim, size)
+        return (is_first or claim in self.overdrawn) and self._charge(claim, size)
 
-    async def wait_to_grow(self, claim: Claim, size: int) -> None:
-        """After ``grow`` has found no room, wait until the body has been charged for."""
+    def enqueue(self, claim: Claim, size: int) -> trio.Event:
+        """Queue for room that ``grow`` did not find. The event is set once it is charged for."""
         claim.wanted, claim.granted = size, trio.Event()
         insort(self.waiting, claim, key=lambda each: each.rank)
-        await claim.granted.wait()
+        return claim.granted
 
     def assign(self, claim: Claim, owner: Hashable) -> bool:
         """Say whose a whole body is. False if the owner has its share, which spares some room."""
@@ -71,7 +73,7 @@ class BodyBudget:
         """End a claim, whether or not it waits, and pass its room on."""
         if claim.granted is not None and not claim.granted.is_set():
             self.waiting.remove(claim)
-        self._overdrawn.discard(claim)
+        self.overdrawn.discard(claim)
         self._by_owner -= Counter({claim.owner: claim.held})
         self.held -= claim.held
         claim.held = 0
@@ -81,10 +83,10 @@ class BodyBudget:
             granted.set()
 
     def _charge(self, claim: Claim, size: int) -> bool:
-        if self.held + size - claim.held > self.limit and claim not in self._overdrawn:
-            if len(self._overdrawn) >= self._overdrafts:
+        if self.held + size - claim.held > self.limit and claim not in self.overdrawn:
+            if len(self.overdrawn) >= self._overdrafts:
                 return False
-            self._overdrawn.add(claim)
+            self.overdrawn.add(claim)
         self.held += size - claim.held
         claim.held = size
         return True

@@ -33,6 +33,7 @@ from .._core.tasks.signals import until_signalled
 from .._http.messages.hosts import is_loopback
 from .._server.access.callers import write_log
 from .._server.access.file import open_access
+from .collector import short_collections
 from .command import PROGRAM, Command, add_list
 from .connecting import client_context, server_context, split_urls, variable
 from .output import json_line, show
@@ -90,6 +91,7 @@ async def serve(options: Namespace) -> None:
         catch_reloads(),
         nullcontext() if options.access is None else open_access(options.access) as access,
         _open_source(options) as (source, what),
+        short_collections(),
         open_server(
             source,
             bind=options.bind,

@@ -221,7 +221,9 @@ async def test_every_batch_brings_a_state_that_there_was(seed, monkeypatch):
             cursors = {Name(name, name not in keys): None for name in names or ["c/"]}
             state = {}
             for _ in range(3):  # Each time it resumes from where it was.
-                with backend_of(host).listen(cursors, remote=rng.random() < 0.5) as listener:
+                with backend_of(host).listen(
+                    cursors.items(), remote=rng.random() < 0.5
+                ) as listener:
                     for _ in range(rng.randrange(1, 4)):
                         kept.append(batch := await listener.receive())
                         assert len(set(batch.changed)) == len(batch.changed)
@@ -266,3 +268,41 @@ async def test_a_cursor_from_before_a_first_load_gets_its_keys(host, later):
     for cursor, count in [(before, 2000), (loaded, later)]:
         batch = await host.listen(prefixes=[""], since=cursor).receive()
         assert (batch.reset, len(batch.changed)) == (False, count)
+
+
+async def test_a_listener_of_many_keys_opens_and_closes_in_short_steps(host):
+    async def listen():
+        with host.listen(*state) as listener:
+            assert (await listener.receive()).changed.keys() == state.keys()
+        await trio.testing.wait_all_tasks_blocked()
+
+    await host.publish(state := many(1))
+    assert await LongestStep().measure(listen) < 0.1
+    assert not list(backend_of(host).hub.topics)
+
+
+async def test_a_listener_of_many_keys_misses_nothing_while_it_opens(host, nursery):
+    async def change():
+        for key in list(state)[:: slices.SLICE // 2]:
+            if not listening.is_set():
+                state[key] = 2
+                host.notify_changed({key: 2})
+            await trio.lowlevel.checkpoint()
+
+    await host.publish(state := many(1))
+    listening = trio.Event()
+    with host.listen(*state) as listener:
+        nursery.start_soon(change)
+        batch = await listener.receive()
+        listening.set()
+    assert values(batch) == state and 2 in state.values()
+
+
+async def test_a_listener_of_many_keys_can_be_used_without_waiting(host):
+    await host.publish(state := many(1, 3 * slices.SLICE))
+    with host.listen(*state) as listener:
+        listener.discard(last := state.popitem()[0])
+        assert values(listener.receive_nowait()) == state
+    host.notify_changed({last: 2, "big/0": 2})
+    with pytest.raises(trio.ClosedResourceError):
+        listener.receive_nowait()

@@ -17,7 +17,7 @@ def first_sync(host):
 
     def take(*prefixes, keys=()):
         names = [*(Name(key, False) for key in keys), *(Name(each, True) for each in prefixes)]
-        with backend_of(host).listen(dict.fromkeys(names), remote=True) as listener:
+        with backend_of(host).listen(dict.fromkeys(names).items(), remote=True) as listener:
             batch = listener.receive_nowait()
         return batch, encode_changed_nowait(batch.changed)
 
@@ -85,7 +85,7 @@ async def test_a_caller_that_missed_most_of_a_large_prefix_gets_its_pages(
     host.notify_changed(dict.fromkeys([*keys, "p/gone", "p/long gone"], 1))
     cursor = host.notify_changed(remove=["p/long gone"])
     host.notify_changed(dict.fromkeys(keys[:rewritten], 2), remove=["p/gone"])
-    batch = backend_of(host).listen({Name("p/", True): cursor}, remote=True).receive_nowait()
+    batch = backend_of(host).listen([(Name("p/", True), cursor)], remote=True).receive_nowait()
     assert (batch.reset, batch.removed, bool(batch.complete)) == (False, {"p/gone"}, whole)
     assert len(batch.changed) == (10_000 if whole else rewritten)
     shared = {*map(id, encode_changed_nowait(batch.changed))} & {*map(id, first_sync("p/")[1])}

@@ -148,7 +148,7 @@ async def test_a_listen_that_names_many_keys_misses_no_change_made_meanwhile(hos
     async def change():
         hub = backend_of(host).hub
         while True:
-            if hub.topics.keys:
+            if hub.subscriptions:
                 watched.append(len(hub.topics.keys))
                 host.notify_changed({"0": len(watched), "9999": len(watched)})
             await trio.lowlevel.checkpoint()

@@ -52,7 +52,7 @@ class ClientBackend(Backend):
         refresh = not self.interest.holds_everything
         if refresh:
             follower.retry_now()
-        with self.listen(dict.fromkeys(names), refresh=refresh) as listener:
+        with self.listen(dict.fromkeys(names).items(), refresh=refresh) as listener:
             deadline = trio.current_time() + timeout
             while deadline > trio.current_time():
                 with trio.move_on_at(deadline):

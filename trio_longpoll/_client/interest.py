@@ -42,6 +42,8 @@ class Interest(Demand):
         linger: For how many seconds a name stays idle before it is dropped.
     """
 
+    is_selective = True
+
     def __init__(self, hub: Hub, linger: float) -> None:
         self.mirrored: NameIndex[bool] = NameIndex()
         self.barrier = ReadBarrier(hub.changes)

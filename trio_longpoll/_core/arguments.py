@@ -20,7 +20,12 @@ def check_key(key: object) -> str:
 
 
 def check_keys(keys: Iterable[str], argument: str = "keys") -> list[str]:
-    return [check_key(key) for key in _check_collection(keys, argument)]
+    checked = list(_check_collection(keys, argument))
+    # The usual keys are checked without a step of Python for each, which matters if there are many.
+    if not (set(map(type, checked)) <= {str} and all(checked) and all(map(str.isascii, checked))):
+        for key in checked:
+            check_key(key)
+    return checked
 
 
 def check_prefixes(prefixes: Iterable[str]) -> list[str]:

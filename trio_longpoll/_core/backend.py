@@ -2,9 +2,10 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import asynccontextmanager
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import trio
@@ -20,6 +21,7 @@ from .publish import Publish
 from .state.batch import NO_KEYS, Batch, Update
 from .tasks.guard import Guard
 from .tasks.nursery import open_hidden_nursery
+from .tasks.slices import slices_of
 
 logger = logging.getLogger("trio_longpoll.lease")
 
@@ -71,7 +73,7 @@ class Backend(ABC):
     # What it may override
 
     async def get(self, names: list[Name]) -> Batch:
-        with self.listen(dict.fromkeys(names)) as listener:
+        with self.listen((name, None) for name in names) as listener:
             return await listener.receive()
 
     async def get_unleased(self, names: list[Name]) -> Batch:
@@ -109,6 +111,7 @@ class Backend(ABC):
     async def running(self) -> AsyncIterator[trio.Nursery]:
         """Give a nursery for the source's tasks, and close the source when the block ends."""
         async with open_hidden_nursery() as nursery:
+            self.hub.nursery = nursery
             try:
                 yield nursery
             finally:
@@ -135,9 +138,13 @@ class Backend(ABC):
         return subscription
 
     @trio.lowlevel.enable_ki_protection
-    def listen(self, cursors: Mapping[Name, str | None], **options: Any) -> Listener:
+    def listen(self, cursors: Iterable[tuple[Name, str | None]], **options: Any) -> Listener:
         """Like ``subscribe``, with the same options, for a task that waits for batches."""
-        return Listener(self.hub, partial(self.subscribe, cursors, **options))
+        parts = slices_of(cursors)
+        first = next(parts, [])
+        if self.hub.demand.is_selective:
+            first += chain.from_iterable(parts)
+        return Listener(self.hub, partial(self.subscribe, dict(first), **options), parts)
 
     def lease_ended(self, lease_id: str) -> None:
         """Tell a holder in this process at once, rather than at its next renewal."""

@@ -23,7 +23,7 @@ from .errors import LeaseLostError, lease_lost
 from .history import History, Query
 from .leases.lease import Lease
 from .listening.listener import Listener
-from .listening.topics import Name, names_of
+from .listening.topics import Name, iter_names, names_of
 from .publish import Publish
 from .rollback import find_entry, plan_rollback
 from .state.batch import Batch
@@ -96,8 +96,8 @@ class Source:
         self._hub.guard.check()
         if not isinstance(since, str | None):
             raise TypeError(f"since must be a batch's snapshot_id or None, not {since!r}")
-        names = names_of(check_keys(keys), check_prefixes(prefixes))
-        return self._backend.listen(dict.fromkeys(names, since))
+        names = iter_names(check_keys(keys), check_prefixes(prefixes))
+        return self._backend.listen((name, since) for name in names)
 
     async def listen_for_change(self, snapshot_ids: Mapping[str, str | None]) -> Batch:
         """Return every key that is newer than its id, waiting until there is one.
@@ -109,7 +109,7 @@ class Source:
         ids = check_snapshot_ids(snapshot_ids, "snapshot_ids")
         if not ids:
             raise ValueError("snapshot_ids is empty, so no change could ever come; name a key")
-        cursors = {Name(key, False): cursor for key, cursor in ids.items()}
+        cursors = ((Name(key, False), cursor) for key, cursor in ids.items())
         with self._backend.listen(cursors, holds_keys=True) as listener:
             batch = await listener.receive()
             return batch if batch.changed or batch.removed else await listener.receive()

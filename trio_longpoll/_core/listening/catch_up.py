@@ -1,9 +1,11 @@
 """Batches that start from a caller's cursors rather than from a subscription's marks."""
 
 from collections.abc import Iterable, Mapping
+from types import MappingProxyType
 
 import attrs
 
+from ..state.batch import Batch, Update
 from ..state.changes import ChangeSet
 from ..state.snapshots import is_ahead, parse_id
 from .topics import Mark, Name, NameIndex, Topic
@@ -31,8 +33,10 @@ class CatchUp:
     held: set[str] = attrs.Factory(set)
     #: Prefixes that have a cursor, and are sent whole all the same.
     resent: set[Name] = attrs.Factory(set)
-    #: The keys that ``resolve`` has found the caller to lack, and the state at which it began.
-    outdated: list[str] = attrs.Factory(list)
+    #: The keys that ``resolve`` has found the caller to lack, set or removed.
+    changed: dict[str, Update] = attrs.Factory(dict)
+    removed: set[str] = attrs.Factory(set)
+    #: The state at which ``resolve`` began.
     resolved_at: str | None = None
 
     def is_unseen(self, name: Name) -> bool:
@@ -50,13 +54,20 @@ class CatchUp:
         for name in names:
             if not name.is_prefix and (keys := self._outdated(changes, name)) is not None:
                 del self.cursors[name]
-                self.outdated += keys
+                for key in keys:
+                    if (update := changes.get(key)) is None:
+                        self.removed.add(key)
+                    else:
+                        self.changed[key] = update
                 self.resolved_at = self.resolved_at or changes.snapshot_id
 
     def discard(self, name: Name, mark: Mark | None, changes: ChangeSet) -> None:
         """Stop catching up on a name, and note which of its keys the caller may still hold."""
         never_seen = self.is_unseen(name)
         self.cursors.pop(name, None)
+        if not name.is_prefix:
+            self.changed.pop(name.text, None)
+            self.removed.discard(name.text)
         if never_seen or not self.cursors:
             return
         if not name.is_prefix:
@@ -97,12 +108,19 @@ class CatchUp:
         for seen in (self.after, self.resolved_at):
             if seen is not None and changes.locate(seen) is None:
                 return None
-        keys = self.outdated.copy()
+        keys = sorted(self.removed)
         for name in self.cursors:
             if (outdated := self._outdated(changes, name)) is None:
                 return None
             keys += outdated
         return keys
+
+    def with_resolved(self, batch: Batch) -> Batch:
+        """Add the keys that ``resolve`` has found, but for those of which the batch has news."""
+        for key in batch.removed:
+            self.changed.pop(key, None)
+        self.changed |= batch.changed
+        return attrs.evolve(batch, changed=MappingProxyType(self.changed))
 
     def whole_prefixes(self) -> tuple[str, ...]:
         return prefixes_among(

@@ -28,6 +28,9 @@ from .topics import Mark, Name, Subscriber, Topic, Topics
 class Demand:
     """How a hub tells its feed what subscribers need. A source that holds every key needs none."""
 
+    #: Whether the feed brings only what is watched, and so must hear of each name without delay.
+    is_selective = False
+
     def want(self, name: Name) -> None:
         """A name has got its first subscriber."""
 
@@ -74,6 +77,8 @@ class Hub:
         self.failure: Exception | None = None
         self.failure_raised = False
         self.failed = trio.Event()
+        #: For the source's background work, while it is open.
+        self.nursery: trio.Nursery | None = None
 
         self.publishes = 0
         self.batches_sent = 0
@@ -281,6 +286,6 @@ class Hub:
         return copy.copy(error)
 
     def close(self) -> None:
-        self.guard.closed = True
+        self.guard.closed, self.nursery = True, None
         for subscriber in list(self.subscriptions):
             subscriber.close(self.guard.closed_error())

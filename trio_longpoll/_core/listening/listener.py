@@ -1,6 +1,6 @@
 """The listener: a subscription with a memory channel, on which tasks wait for it."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from threading import get_ident
 from typing import Self, final
 
@@ -8,9 +8,10 @@ import trio
 
 from ..arguments import check_keys, check_prefixes
 from ..state.batch import Batch
+from ..tasks.slices import take_turn
 from .hub import Hub
 from .subscription import Subscription
-from .topics import names_of
+from .topics import Name, names_of
 
 
 @final
@@ -21,11 +22,17 @@ class Listener(trio.abc.ReceiveChannel[Batch]):
     then. Close a listener when done with it, best with ``async with``.
     """
 
-    __slots__ = ("_due", "_hub", "_subscription", "_thread")
+    __slots__ = ("_due", "_hub", "_rest", "_subscription", "_thread")
 
     def __init__(
-        self, hub: Hub, subscribe: Callable[[Callable[[object], None]], Subscription]
+        self,
+        hub: Hub,
+        subscribe: Callable[[Callable[[object], None]], Subscription],
+        rest: Iterator[list[tuple[Name, str | None]]],
     ) -> None:
+        #: Slices of names that are still to be watched. To watch many thousands in one step would
+        #: hold up other tasks, so that is left to the first ``receive``.
+        self._rest: Iterator[list[tuple[Name, str | None]]] | None = rest
         self._hub = hub
         self._thread = get_ident()
         # The channel only says that something is due. That is said once, so one place is enough.
@@ -51,6 +58,8 @@ class Listener(trio.abc.ReceiveChannel[Batch]):
         """
         if get_ident() != self._thread:
             self._check()
+        while self._rest is not None and self._watch_slice():
+            await take_turn()
         while True:
             try:
                 await self._due.receive()
@@ -66,6 +75,7 @@ class Listener(trio.abc.ReceiveChannel[Batch]):
     def receive_nowait(self) -> Batch:
         """Like :meth:`receive`, but raise :exc:`trio.WouldBlock` if nothing is pending."""
         self._check()
+        self._watch_rest()
         self._due.receive_nowait()
         if (batch := self._subscription.take()) is None:
             raise trio.WouldBlock
@@ -78,6 +88,7 @@ class Listener(trio.abc.ReceiveChannel[Batch]):
         What is already watched is left as it is.
         """
         self._check()
+        self._watch_rest()
         self._subscription.add(dict.fromkeys(names_of(check_keys(keys), check_prefixes(prefixes))))
 
     @trio.lowlevel.enable_ki_protection
@@ -87,6 +98,7 @@ class Listener(trio.abc.ReceiveChannel[Batch]):
         A key under a prefix that is still watched keeps coming.
         """
         self._check()
+        self._watch_rest()
         self._subscription.discard(names_of(check_keys(keys), check_prefixes(prefixes)))
 
     @trio.lowlevel.enable_ki_protection
@@ -106,6 +118,18 @@ class Listener(trio.abc.ReceiveChannel[Batch]):
 
     def __exit__(self, *exc_info: object) -> None:
         self.close()
+
+    def _watch_slice(self) -> bool:
+        """Watch the next slice of names, and return whether there was one."""
+        if self._rest is None or (part := next(self._rest, None)) is None:
+            self._rest = None
+            return False
+        self._subscription.add(dict(part))
+        return True
+
+    def _watch_rest(self) -> None:
+        while self._watch_slice():
+            pass
 
     def _check(self) -> None:
         self._hub.guard.check_thread()

@@ -18,7 +18,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 import trio
 
 from ..state.batch import Batch
-from ..tasks.slices import is_long
+from ..tasks.slices import SLICE, Steps, is_long, run_at_once, run_sliced
 from .batches import expired_among
 from .catch_up import CatchUp, keys_of_reset, prefixes_among
 from .hub import Hub
@@ -105,8 +105,9 @@ class Subscription:
         for name in added:
             self.names[name] = hub.watch(self, name)
         # Taking a batch is one step, and comparing many thousands of cursors in it would hold up
-        # other tasks. A server adds such names a slice at a time, so compare each slice now.
-        many = self._remote and is_long(len(self.names))
+        # other tasks. Such names are added a slice at a time, so compare each slice now.
+        is_sliced = self._remote or not (self._started or hub.demand.is_selective)
+        many = is_sliced and is_long(len(self.names))
         if many and hub.committing is None and self._is_ready(added, catch_up):
             catch_up.resolve(added, hub.changes)
         self.wake()
@@ -124,9 +125,9 @@ class Subscription:
         """Take all that is pending. None means that there is nothing yet; ``on_due`` will tell."""
         hub = self._hub
         due_since = self._due_since
+        if self.error is not None:
+            raise hub.raising(self.error)
         if due_since is None:
-            if self.error is not None:
-                raise hub.raising(self.error)
             return None
         if hub.committing is not None and self._must_hold():
             hub.held[self] = None
@@ -140,8 +141,6 @@ class Subscription:
         elif marks:
             batch = hub.due_batches[tuple(marks.values())]
             marks.clear()
-        elif self.error is not None:
-            raise hub.raising(self.error)
         else:
             return None
         if batch is not None:
@@ -162,10 +161,12 @@ class Subscription:
         hub = self._hub
         self.error = error or trio.ClosedResourceError("this listener is closed")
         self._catch_up = None
-        for topic in self.names.values():
-            hub.unwatch(self, topic)
-        self.names.clear()
-        self.marks.clear()
+        names, self.names = self.names, {}
+        may_wait = self._remote or not hub.demand.is_selective
+        if is_long(len(names)) and may_wait and hub.nursery is not None:
+            hub.nursery.start_soon(run_sliced, self._unwatch(names), name="close a listener")
+        else:
+            run_at_once(self._unwatch(names))
         del hub.subscriptions[self]
         hub.waiting.pop(self, None)
         if self in hub.held:
@@ -200,6 +201,13 @@ class Subscription:
             self._catch_up.reset = True
             self.wake()
 
+    def _unwatch(self, names: dict[Name, Topic]) -> Steps[None]:
+        while names:
+            self._hub.unwatch(self, names.popitem()[1])
+            if not len(names) % SLICE:
+                yield
+        self.marks.clear()
+
     def _must_hold(self) -> bool:
         hub = self._hub
         if hub.committing is None or self.error is not None:
@@ -233,7 +241,12 @@ class Subscription:
         self.marks.clear()
         self._catch_up = None
         self._started = True
+        if complete or reset:  # Such a batch is made whole, or of shared pages.
+            keys += catch_up.changed
+            catch_up.changed.clear()
         batch = hub.catch_up_batches.of(keys, expired, reset, complete, paged=self._remote)
+        if catch_up.changed:
+            batch = catch_up.with_resolved(batch)
         return batch if batch.changed or batch.removed or reset or catch_up.force_batch else None
 
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
+from itertools import chain, repeat
 from sys import getsizeof
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
@@ -25,8 +26,12 @@ class Name(NamedTuple):
     is_prefix: bool
 
 
+def iter_names(keys: Iterable[str], prefixes: Iterable[str]) -> Iterator[Name]:
+    return chain(map(Name, keys, repeat(False)), map(Name, prefixes, repeat(True)))
+
+
 def names_of(keys: Iterable[str], prefixes: Iterable[str]) -> list[Name]:
-    return [Name(key, False) for key in keys] + [Name(prefix, True) for prefix in prefixes]
+    return list(iter_names(keys, prefixes))
 
 
 class NameIndex(Generic[T]):

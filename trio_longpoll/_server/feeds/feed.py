@@ -47,7 +47,6 @@ class Feed:
         "round",
         "subscription",
         "token_digest",
-        "wants_history",
     )
 
     def __init__(
@@ -76,16 +75,16 @@ class Feed:
         #: On a poll, where the batch of the open round goes: the poll itself goes on waiting.
         self.answer: trio.MemorySendChannel[Delivery] | None = None
         self._changing = False
-        #: Whether its caller wants the history of removals with what it gets whole.
-        self.wants_history = history
-        #: The names that the open round has asked for whole, if the caller wants their history.
-        self._added = _asked_whole(cursors) if history else []
+        #: What the open round has asked for whole, if the caller wants its recent removals too.
+        self._added = _asked_whole(cursors) if history else None
 
     def add(self, cursors: Mapping[Name, str | None], holds_keys: bool) -> None:
         """Watch more names, as part of the open round."""
         self.subscription.add(cursors, holds_keys=holds_keys, force_batch=True)
-        if self.wants_history:
-            self._added += _asked_whole(cursors)
+        if self._added is not None:
+            more = _asked_whole(cursors)
+            self._added.keys += more.keys
+            self._added.prefixes += more.prefixes
 
     async def change(
         self, round: int, add: Mapping[Name, str | None], discard: Sequence[Name]
@@ -132,12 +131,12 @@ class Feed:
         fields: dict[str, object] = {}
         if self.round and (self.is_poll or self.in_round):
             fields["round"] = self.round
-        if self.wants_history and (batch.reset or self.in_round):
-            names = Names.of(self.subscription.names if batch.reset else self._added)
+        if self._added is not None and (batch.reset or self.in_round):
+            names = Names.of(self.subscription.names) if batch.reset else self._added
             fields["history"] = self.hub.changes.history(names.keys, names.prefixes)
+            self._added = Names()
         if stale:
             fields["stale"] = True
-        self._added.clear()
         self.in_round = False
         return fields
 
@@ -189,5 +188,5 @@ def behind(hub: Hub) -> SourceUnavailableError:
     return SourceUnavailableError("this server has not yet synced with its own source")
 
 
-def _asked_whole(cursors: Mapping[Name, str | None]) -> list[Name]:
-    return [name for name, cursor in cursors.items() if cursor is None]
+def _asked_whole(cursors: Mapping[Name, str | None]) -> Names:
+    return Names.of(name for name, cursor in cursors.items() if cursor is None)

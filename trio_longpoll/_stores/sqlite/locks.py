@@ -128,11 +128,11 @@ class LogGuard:
 
     def is_intact(self) -> bool:
         """Whether a commit made now would go to the log that other programs and recovery read."""
-        if sys.platform == "win32":
-            return True
-        if self._guarded is None or not (HAS_OFD_LOCKS or self._lock_all(fcntl.F_RDLCK)):
-            return False
-        return is_at(self._log, self._guarded)
+        return sys.platform == "win32" or (
+            self._guarded is not None
+            and (HAS_OFD_LOCKS or self._lock_all(fcntl.F_RDLCK))
+            and is_at(self._log, self._guarded)
+        )
 
     @contextmanager
     def released(self) -> Iterator[None]:
@@ -148,7 +148,7 @@ class LogGuard:
                 os.close(_descriptors.pop(path))
 
     def _lock_all(self, kind: int) -> bool:
-        return all(
+        return sys.platform != "win32" and all(
             path in _descriptors and _lock(_descriptors[path], kind, span)
             for path, span in self._spans.items()
         )

@@ -143,9 +143,12 @@ def lint(session: nox.Session) -> None:
 
 @nox.session
 def typing(session: nox.Session) -> None:
-    """Run strict mypy on the package and the examples."""
+    """Run strict mypy on the package and the examples, and on the package for other systems."""
     session.install(*WITH_EXTRAS, *group("typing"))
     session.run("mypy")
+    for platform in ("win32", "darwin"):
+        cache = f"--cache-dir=.mypy_cache/{platform}"
+        session.run("mypy", f"--platform={platform}", cache, "trio_longpoll")
 
 
 @nox.session

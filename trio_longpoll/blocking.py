@@ -7,7 +7,7 @@ interrupts.
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from itertools import repeat
 from types import NoneType
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, final, overload
@@ -17,6 +17,7 @@ import trio
 from . import aio
 from ._bridge import handles
 from ._bridge.deriving import enters, makes, opens, waits
+from ._bridge.forks import Reopener
 from ._bridge.handles import Blocking, ChunkT, RequestT, ResponseT
 from ._bridge.options import ValueOptions
 from ._core.state.batch import Batch
@@ -86,7 +87,9 @@ class Client(handles.ClientHandle, Blocking):
     @property
     def connected(self) -> Value[bool]:
         """Whether the feed is live."""
-        return Value(self._portal, self._inner.connected)
+        value = Value(self._portal, self._inner.connected)
+        handles.let_reopen(value, Reopener(lambda: nullcontext(self.connected)))
+        return value
 
     listen = makes(aio.Client.listen, Listener)
     listen_for_change = waits(aio.Client.listen_for_change)
@@ -140,8 +143,11 @@ class Registration(handles.RegistrationHandle, Blocking):
     update = waits(aio.Registration.update)
 
 
-open_client = opens(aio.open_client, Client)
-open_view = opens(aio.open_view, Value[Mapping[str, Any]])
+# A child has its parent's value to go on with, and must not fall back from that to a default.
+_WITH_A_VALUE = {"wait": True, "timeout": None}
+
+open_client = opens(aio.open_client, Client, after_fork={})
+open_view = opens(aio.open_view, Value[Mapping[str, Any]], after_fork=_WITH_A_VALUE)
 register = opens(aio.register, Registration)
 discover = opens(aio.discover, NoneType)
 
@@ -195,5 +201,5 @@ if TYPE_CHECKING:  # A type checker cannot carry overloads through a function su
     ) -> AbstractContextManager[Router[RequestT, ResponseT, Any]]: ...
     def open_router(*args: Any, **options: Any) -> Any: ...
 else:
-    open_value = opens(aio.open_value, Value[T])
-    open_router = opens(aio.open_router, Router[RequestT, ResponseT, ChunkT])
+    open_value = opens(aio.open_value, Value[T], after_fork=_WITH_A_VALUE)
+    open_router = opens(aio.open_router, Router[RequestT, ResponseT, ChunkT], after_fork={})

@@ -14,7 +14,7 @@ def pods(run):
     counts, changes = run.size(((10, 1000), 400), ((1, 3), 2))
     with open_scratch() as folder, run_kubernetes(folder) as cluster:
         spaces = {f"{count:,} Pods": _fill(cluster, count) for count in counts}
-        for subject in run.turns(spaces, 5):
+        for subject in run.turns(spaces, 3):
             space = spaces[subject]
             kubeconfig = str(cluster.write_kubeconfig(space.name, token=cluster.admin_token))
             with open_worker("discovering", kubeconfig=kubeconfig) as router:

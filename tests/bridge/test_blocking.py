@@ -11,7 +11,8 @@ import pytest
 import trio
 
 from tests.support.batches import values
-from trio_longpoll import blocking
+from tests.support.programs import free_port, open_child
+from trio_longpoll import blocking, open_host, open_server
 
 
 def run(url, program):
@@ -172,20 +173,74 @@ def test_a_client_that_is_never_closed_lets_the_interpreter_exit(url):
     assert run(url, program) == ["1"]
 
 
-def test_use_after_fork_is_an_error_and_a_new_client_works(url):
+def test_after_a_fork_clients_values_and_routers_work_and_the_rest_is_the_parents(url):
     program = """
-        with blocking.open_client(url) as client, blocking.open_value(client, "a", default=0) as a:
-            if child := os.fork():
-                os.waitpid(child, 0)
-                print(a.wait_value(1))
-            else:
-                lease = client.lease(1)
-                for use in (client.publish, lambda: a.value, client.listen, lease.__enter__):
+        from trio_longpoll.transports.local import LocalTransport
+
+        async def pid(request):
+            return os.getpid()
+
+        with (
+            blocking.open_client(url) as client,
+            blocking.open_value(client, "a", default=0, wait=False) as a,
+            blocking.open_view(client, prefixes=iter(["a"])) as view,
+            blocking.open_router(client, "work", LocalTransport({"here": pid})) as router,
+            client.lease(60) as lease,
+            client.listen("a") as listener,
+        ):
+            client.publish({"a": 1}, lease=lease)
+            connected = client.connected
+            for generation in (2, 3):
+                if child := os.fork():
+                    os.waitpid(child, 0)
+                    print(a.wait_value(3), lease.lost if generation == 2 else "", flush=True)
+                    break
+                for use in (lambda: lease.lost, listener.receive):
                     try:
                         use()
                     except RuntimeError as error:
-                        print("--preload" in str(error), flush=True)
-                with blocking.open_client(url) as own:
-                    own.publish({"a": 1})
+                        assert "before the process forked" in str(error)
+                    else:
+                        raise AssertionError
+                a.wait_value(generation - 1)
+                client.publish({"a": generation})
+                view.wait_value({"a": generation})
+                print(router.call(None) == os.getpid(), connected.wait_value(True), flush=True)
     """
-    assert run(url, program) == ["True"] * 4 + ["1"]
+    assert run(url, program) == ["True True", "True True", "3 ", "3 False"]
+
+
+async def test_a_child_that_cannot_reach_the_server_reads_its_parents_value_until_it_can():
+    program = """if True:
+        import os, sys
+        from trio_longpoll import blocking
+
+        with (
+            blocking.open_client(sys.argv[1]) as client,
+            blocking.open_value(client, "closed", default=False) as closed,
+        ):
+            print(flush=True)
+            input()
+            if child := os.fork():
+                os.waitpid(child, 0)
+            else:
+                print(closed.value, closed.stale, flush=True)
+                print(closed.wait_value("new"), closed.value, flush=True)
+    """
+    port = free_port()
+    command = (sys.executable, "-c", program, f"http://127.0.0.1:{port}")
+    async with open_host() as host, open_child(*command, stdin=subprocess.PIPE) as child:
+        await host.publish({"closed": True})
+        async with open_server(host, port=port):
+            await child.read_line()
+        await child.process.stdin.send_all(b"\n")
+        assert await child.read_line() == "True True"
+        await host.publish({"closed": "new"})
+        async with open_server(host, port=port):
+            assert await child.read_line() == "new new"
+            assert await child.process.wait() == 0
+
+
+def test_the_faces_can_be_imported_where_there_is_no_fork():
+    program = "import os, trio, asyncio, concurrent.futures; del os.register_at_fork, os.fork; "
+    subprocess.run([sys.executable, "-c", f"{program}import trio_longpoll.blocking"], check=True)

@@ -60,7 +60,9 @@ async def test_the_programs_work_together_and_the_replica_drains(cluster, tmp_pa
         return open_child(sys.executable, *arguments, cwd=tmp_path, env=env)
 
     shop_port, front_port = free_port(), free_port()
-    gunicorn = f"-m gunicorn --workers 2 --threads 2 --bind 127.0.0.1:{front_port} front:app"
+    gunicorn = (
+        f"-m gunicorn --preload --workers 2 --threads 2 --bind 127.0.0.1:{front_port} front:app"
+    )
     async with (
         open_replica(cluster, "search", search),
         open_view(cluster, prefixes=["replicas/shop/"]) as listed,

@@ -17,6 +17,7 @@ async def read_log_until(child, *phrases):
     while not all(each.encode() in log for each in phrases):
         log += (data := await child.process.stderr.receive_some())
         assert data, log
+    return log.decode()
 
 
 async def finish(child):

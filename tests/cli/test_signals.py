@@ -13,9 +13,10 @@ import trio
 import trustme
 
 from tests.support.programs import ROOT, free_port, open_child
+from trio_longpoll import Access, open_server
 from trio_longpoll._http.server import ServerSettings, open_http_server
 
-from .running import finish, open_command
+from .running import finish, open_command, read_log_until
 
 RELOADS = (signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
@@ -50,6 +51,18 @@ async def test_register_passes_reload_signals_to_its_command_which_stays_listed(
             assert await child.read_line() == number.name
         assert (await host.get("replicas/web/a")).changed == listed.changed
         assert child.process.poll() is None
+
+
+async def test_register_names_a_withdrawn_token_as_the_cause(host, replica):
+    access = Access({"web": {"token": "t", "read": [""], "write": [""]}})
+    flags = ("--id=a", "--token=t", "--drain-delay=0", "--drain-timeout=0")
+    async with (
+        open_server(host, port=0, access=access) as server,
+        open_command("register", "web", replica, f"--url={server.url}", *flags) as child,
+    ):
+        await read_log_until(child, "listed 'a'", "connected to")
+        access.replace({})
+        assert "shutting down" not in await read_log_until(child, "the token is not one of")
 
 
 @pytest.mark.parametrize("command", ["serve", "gateway"])

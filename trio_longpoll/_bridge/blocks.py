@@ -18,6 +18,7 @@ import trio
 from .._core.tasks.nursery import raise_together
 from .._routing.tasks.nesting import latest_call
 from ..transports._deadlines import deadline_is_for_opening
+from .forks import Reopener
 from .jobs import Job, check_may_await, check_may_block, deadline_after
 from .portal import Flag, Portal
 
@@ -133,6 +134,9 @@ class RemoteBlock(Job[T]):
 class BlockingBlock(RemoteBlock[T]):
     """A ``with`` block. A thread cannot be cancelled, so a failure waits for the block's end."""
 
+    #: For a block that a forked child may enter again. Leaving this one leaves that one too.
+    reopener: Reopener | None = None
+
     def __enter__(self) -> T:
         check_may_block(self.portal)
         self.check_first_use()
@@ -149,6 +153,8 @@ class BlockingBlock(RemoteBlock[T]):
         self, _: object, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         try:  # This covers every step, so that Ctrl-C at any point still ends the block.
+            if self.reopener is not None:
+                self.reopener.close()
             if self.portal.thread_is_gone:
                 return
             check_may_block(self.portal)

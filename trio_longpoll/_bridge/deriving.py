@@ -5,13 +5,15 @@ an object of ``blocking``. There its waits block the thread, and it never has to
 """
 
 import inspect
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
+from functools import partial
 from types import GenericAlias
 from typing import Any, Concatenate, ParamSpec, TypeVar, get_origin
 
 from .blocks import BlockingBlock
-from .handles import Handle
+from .forks import Reopener
+from .handles import Handle, let_reopen
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -51,17 +53,32 @@ def enters(
 
 
 def opens(
-    function: Callable[P, AbstractAsyncContextManager[Any]], gives: Callable[..., T]
+    function: Callable[P, AbstractAsyncContextManager[Any]],
+    gives: Callable[..., T],
+    after_fork: Mapping[str, object] | None = None,
 ) -> Callable[P, AbstractContextManager[T]]:
-    """The form for ``with`` of a function that is for ``async with``."""
+    """The form for ``with`` of a function that is for ``async with``.
+
+    Args:
+        after_fork: If given, a forked child enters the block again, with these arguments changed.
+    """
 
     def make(*args: Any, **options: Any) -> Any:
+        if isinstance(options.get("prefixes"), Iterator):  # They may be needed twice.
+            options["prefixes"] = list(options["prefixes"])
         block: Any = function(*args, **options)
 
         def wrap(*given: object) -> object:
-            return _recast(block.wrap(*given), gives)
+            if isinstance(handle := _recast(block.wrap(*given), gives), Handle):
+                let_reopen(handle, reopener)
+            return handle
 
-        return BlockingBlock(block.portal, block.opening, wrap, block.timeout, root=block.root)
+        reopener = None
+        if after_fork is not None:
+            reopener = Reopener(partial(make, *args, **{**options, **after_fork}))
+        made = BlockingBlock(block.portal, block.opening, wrap, block.timeout, root=block.root)
+        made.reopener = reopener
+        return made
 
     return _described(make, function, GenericAlias(AbstractContextManager, (gives,)))
 

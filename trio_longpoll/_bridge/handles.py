@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 import trio
 
 from .._client.client import Client
+from .._core.errors import LongPollError
 from .._core.leases.lease import Lease
 from .._core.source import SourceStatistics
 from .._core.state.batch import Batch
@@ -20,6 +21,7 @@ from .._routing.router import Router
 from .._routing.statistics import RouterStatistics
 from .._routing.tasks.chunks import Chunks
 from .._routing.tasks.pending import PendingCall
+from .forks import Reopener
 from .jobs import CallTimeoutError, Job, deadline_after, run_briefly
 from .mailboxes import BatchMailbox, Mailbox
 from .portal import Portal
@@ -39,19 +41,32 @@ else:
 class Handle(Generic[InnerT]):
     """Stands for an object that lives on a portal's thread."""
 
+    #: Set for one that a forked child can open again.
+    _reopener: Reopener | None = None
+
     def __init__(self, portal: Portal, inner: InnerT) -> None:
-        self._portal = portal
-        self._inner = inner
+        self._bound = portal, inner
 
     def __repr__(self) -> str:
-        return f"<{type(self).__module__}.{type(self).__name__} for {self._inner!r}>"
+        return f"<{type(self).__module__}.{type(self).__name__} for {self._bound[1]!r}>"
 
     @property
-    def _live(self) -> InnerT:
-        """The object, to read from. After a fork nothing updates it, so a read is refused."""
-        if self._portal.forked:
+    def _portal(self) -> Portal:
+        if self._bound[0].forked:
+            # A callback must not wait for long, since the opening needs the thread that it is on.
+            self._reopen(is_hurried=trio.lowlevel.in_trio_run())
+        return self._bound[0]
+
+    @property
+    def _inner(self) -> InnerT:
+        """The object. After a fork nothing updates the parent's, so that one is refused."""
+        if self._bound[0].forked:
             self._portal.check_process()
-        return self._inner
+        return self._bound[1]
+
+    def _reopen(self, *, is_hurried: bool) -> None:
+        if self._reopener is not None and not self._reopener.is_closed:
+            self._bound = unwrap(self._reopener.given(is_hurried=is_hurried))
 
     def _call(
         self, timeout: float | None, method: Callable[..., Awaitable[T]], /, *args: Any, **kw: Any
@@ -77,6 +92,10 @@ def unwrap(handle: Handle[InnerT]) -> tuple[Portal, InnerT]:
     return handle._portal, handle._inner  # noqa: SLF001
 
 
+def let_reopen(handle: Handle[Any], reopener: Reopener | None) -> None:
+    handle._reopener = reopener  # noqa: SLF001
+
+
 def opener(
     function: Callable[..., AbstractAsyncContextManager[Any]],
     source: object,
@@ -98,12 +117,21 @@ class ValueHandle(Handle[Value[T]]):
     @property
     def value(self) -> T:
         """The current value: a plain read, from any thread."""
-        return self._live.value
+        if self._bound[0].forked:
+            self._try_to_reopen()
+        return self._bound[1].value
 
     @property
     def stale(self) -> bool:
         """As :attr:`trio_longpoll.Value.stale`: a plain read, from any thread."""
-        return self._live.stale
+        if self._bound[0].forked:
+            self._try_to_reopen()
+        return self._bound[0].forked or self._bound[1].stale
+
+    def _try_to_reopen(self) -> None:
+        """A read outlasts a server that is down. Meanwhile, a child has its parent's last value."""
+        with suppress(TimeoutError, LongPollError, ValueError):
+            self._reopen(is_hurried=True)
 
     def _values(self, wanted: T | Callable[[T], bool], held_for: float) -> Mailbox[T]:
         values = self._inner.eventual_values(wanted, held_for=held_for)
@@ -124,7 +152,7 @@ class LeaseHandle(Handle[Lease]):
     @property
     def lost(self) -> bool:
         """Whether the lease has ended, or could not be renewed within its ``ttl``."""
-        return self._live.lost
+        return self._inner.lost
 
 
 class ListenerHandle(Handle[BatchMailbox]):
@@ -156,14 +184,14 @@ class ListenerHandle(Handle[BatchMailbox]):
 class ClientHandle(Handle[Client]):
     def statistics(self) -> SourceStatistics:
         """Return counts for monitoring and debugging."""
-        return self._live.statistics()
+        return self._inner.statistics()
 
 
 class RegistrationHandle(Handle[Registration]):
     @property
     def replica(self) -> Replica:
         """The replica, with every update so far."""
-        return self._live.replica
+        return self._inner.replica
 
 
 class ChunksHandle(Handle[Chunks[T]]):
@@ -209,7 +237,7 @@ class PendingHandle(Handle[PendingCall[T]]):
     @property
     def replica(self) -> Replica | None:
         """The replica that answered, with a response or the application's error; else ``None``."""
-        return self._live.replica
+        return self._inner.replica
 
     def result_nowait(self) -> T:
         """Like ``result``, for callbacks. Raise :exc:`trio.WouldBlock` unless :attr:`done`."""
@@ -221,7 +249,7 @@ class PendingHandle(Handle[PendingCall[T]]):
 
     def cancel(self) -> None:
         """Cancel the call, unless it has ended."""
-        self._live.cancel()
+        self._inner.cancel()
 
     def add_done_callback(self, callback: Callable[[Self], object]) -> None:
         """Have ``callback(call)`` run once on the trio thread, after the call has ended.
@@ -229,7 +257,7 @@ class PendingHandle(Handle[PendingCall[T]]):
         It must not block. If it raises, the router's block fails.
         """
         check_callback(callback, "a done callback")
-        self._live.add_done_callback(lambda _: callback(self))
+        self._inner.add_done_callback(lambda _: callback(self))
 
     def _keep_outcome(self, call: PendingCall[T]) -> None:
         try:
@@ -256,4 +284,4 @@ class RouterHandle(Handle[Router[RequestT, ResponseT, ChunkT]]):
 
     def statistics(self) -> RouterStatistics:
         """Return counts for monitoring and debugging."""
-        return self._live.statistics()
+        return self._inner.statistics()

@@ -33,6 +33,7 @@ class Mailbox(Generic[T]):
         self._waits: set[trio.CancelScope] = set()
 
     async def fill(self) -> None:
+        self._portal.check_process()  # Its handle may have been opened again after a fork.
         self._refresh()
         if not self.held:
             with trio.CancelScope() as wait:

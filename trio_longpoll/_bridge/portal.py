@@ -87,9 +87,9 @@ class Portal(trio.abc.Instrument):
             raise trio.ClosedResourceError("this client has stopped: the interpreter is exiting")
         if self.forked:
             raise RuntimeError(
-                "this trio_longpoll client was opened before the process forked, and its thread "
-                "stayed in the parent; open a client in each worker (with gunicorn, leave out "
-                "--preload, or open it in the post_fork hook)"
+                "this was opened before the process forked, and stays with the parent. Only the "
+                "clients, values, views and routers of trio_longpoll.blocking carry over; open "
+                "anything else in the child (with gunicorn, in the post_fork hook)"
             )
 
     def post(
@@ -197,4 +197,5 @@ def _note_fork() -> None:
 
 
 _portals: weakref.WeakSet[Portal] = weakref.WeakSet()
-os.register_at_fork(after_in_child=_note_fork)
+if sys.platform != "win32" and hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_note_fork)

@@ -1,6 +1,7 @@
 """``serve``."""
 
 import logging
+import sys
 from argparse import SUPPRESS, ArgumentParser, Namespace
 from collections.abc import AsyncIterator
 from contextlib import (
@@ -224,11 +225,12 @@ def _open_upstream(
 
 def raise_open_file_limit() -> None:
     """The usual soft limit, 1,024, would stop a server at a thousand listeners."""
-    with suppress(ImportError, ValueError, OSError):
+    if sys.platform != "win32":
         import resource
 
         _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 def _add_flags(parser: ArgumentParser) -> None:

@@ -28,7 +28,7 @@ class Child:
         #: Why it could not be started.
         self.failure = "the process that was to start it has died"
         #: As a shell gives it: 128 + N if signal N ended the command.
-        self.exit_code = 128 + signal.SIGKILL
+        self.exit_code = 137
         #: Set when the command has started, or has failed to.
         self.started = trio.Event()
         self.exited = trio.Event()
@@ -46,7 +46,7 @@ class Child:
                 *lines, unread = (unread + data).split(b"\n")
                 for event, number in map(bytes.split, lines):
                     self._note(event, int(number))
-        if self.pid is not None and not self.exited.is_set():
+        if sys.platform != "win32" and self.pid is not None and not self.exited.is_set():
             logger.error("the process that watched over %s was killed; killing it too", self.name)
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.pid, signal.SIGKILL)
@@ -85,6 +85,8 @@ async def open_child(
     Raises:
         ValueError: The command cannot be run.
     """
+    if sys.platform == "win32":
+        raise ValueError("register cannot run a command on Windows; start the server by itself")
     ours, theirs = socket.socketpair()
     child = Child(command[0], ours)
     async with trio.SocketStream(trio.socket.from_stdlib_socket(ours)) as stream:

@@ -21,6 +21,8 @@ import sys
 import time
 from contextlib import suppress
 
+assert sys.platform != "win32"
+
 # From linux/prctl.h.
 PR_SET_PDEATHSIG = 1
 PR_SET_CHILD_SUBREAPER = 36

@@ -6,6 +6,7 @@ import pytest
 import trio
 
 from tests.cli.running import state_of
+from tests.support.texts import DECEIVING, ORDINARY
 from trio_longpoll import Limits, open_server
 
 HOSTILE = "\x1b]0;title\x07\x9b31m\x7f\r\n\u202e\U000e0001é世"
@@ -185,3 +186,13 @@ async def test_replicas_shows_no_password(cli, host):
     host.notify_changed({"replicas/s/a": {"address": "http://me:hunter2@a"}})
     for flags in ([], ["--json"]):
         assert "http://***@a" in (await cli("replicas", "s", *flags))[1]
+
+
+async def test_ordinary_text_reads_as_text_and_what_can_deceive_is_escaped(cli, host):
+    host.notify_changed({"a": ORDINARY, "b": DECEIVING, "c\xa0d": 1, ORDINARY[2]: 2})
+    assert (await cli("get", "--prefix", ""))[1].splitlines() == [
+        f"a = {json.dumps(ORDINARY, ensure_ascii=False)}",
+        f"b = {json.dumps(DECEIVING)}",
+        r'"c\u00a0d" = 1',
+        f"{ORDINARY[2]} = 2",
+    ]

@@ -1,7 +1,7 @@
 """All that the command prints.
 
-Keys, values and a server's errors are other people's text. Whatever in them is not printable is
-written as a JSON escape, so it cannot steer a terminal, and JSON output still means the same.
+Keys, values and a server's errors are other people's text. Whatever in them could steer a terminal
+or deceive a reader is written as a JSON escape, so JSON output still means the same.
 """
 
 import json
@@ -21,20 +21,35 @@ from .command import PROGRAM
 STDOUT = 1
 
 _CLEAR_SCREEN = "\x1b[H\x1b[J"
-_BEYOND_ASCII = re.compile(r"[^ -~]+")
 _BARE_NAME = re.compile(r'[^\s"=]+')
+_ODD_SPACE = re.compile(r"[^\S ]")
+
+# The page's ``printable`` follows the same rules.
+_EMOJI = r"\u2190-\u2bff\U0001f000-\U0001faff"
+_JOINING = rf"\u0600-\u0dff\u1780-\u18af{_EMOJI}"  # Arabic, Indic and other such scripts.
+#: What looks like nothing, though Python calls it printable.
+_BLANK = r"\u034f\u115f\u1160\u180b-\u180f\u3164\ufe00-\ufe0f\uffa0\U000e0100-\U000e01ef"
+_BEYOND_ASCII = re.compile(
+    "(?P<ordinary>"
+    r"\U0001f3f4\U000e0067\U000e0062[\U000e0061-\U000e007a]{3}\U000e007f"  # Such as Wales's flag.
+    rf"|(?<=[{_JOINING}])\ufe0f?[\u200c\u200d](?=[{_JOINING}])"
+    rf"|(?<=[\xa9\xae\u203c-\u3299{_EMOJI}])[\ufe0e\ufe0f]|\ufe0f\u20e3"
+    r"|[\xa0\u2009\u202f\u3000\U0001f000-\U0001faff]"  # Python may not know the newest emoji.
+    rf")|(?P<blank>[{_BLANK}])|[^ -~]"
+)
 
 
 def printable(text: str) -> str:
-    return text if text.isprintable() else _BEYOND_ASCII.sub(_escape, text)
+    return text if text.isascii() and text.isprintable() else _BEYOND_ASCII.sub(_show, text)
 
 
-def _escape(run: re.Match[str]) -> str:
-    # json leaves DEL as it is.
-    return "".join(
-        each if each.isprintable() else json.dumps(each)[1:-1].replace("\x7f", r"\u007f")
-        for each in run[0]
-    )
+def _show(found: re.Match[str]) -> str:
+    is_plain = found["ordinary"] or (found[0].isprintable() and not found["blank"])
+    return found[0] if is_plain else _escape(found)
+
+
+def _escape(found: re.Match[str]) -> str:
+    return json.dumps(found[0])[1:-1].replace("\x7f", r"\u007f")  # json leaves DEL as it is.
 
 
 def json_line(value: object) -> str:
@@ -48,8 +63,10 @@ def json_lines(value: object) -> list[str]:
 
 
 def name(text: str) -> str:
-    """A key or an id, in quotes if its ends would else be unclear."""
-    return text if text.isprintable() and _BARE_NAME.fullmatch(text) else json_line(text)
+    """A key or an id, in quotes if it would else be unclear. No other space passes for " "."""
+    if _BARE_NAME.fullmatch(text) and printable(text) == text:
+        return text
+    return _ODD_SPACE.sub(_escape, json_line(text))
 
 
 def count(number: int, noun: str, plural: str = "") -> str:

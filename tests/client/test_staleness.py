@@ -1,5 +1,7 @@
 """Relays that are cut off from their upstream, and the clients that they serve."""
 
+import os
+import time
 from contextlib import AsyncExitStack, asynccontextmanager
 
 import pytest
@@ -191,3 +193,43 @@ async def test_a_paused_upstream_costs_a_relay_only_the_replica_that_died(
             async for batch in listener:
                 removed |= batch.removed
         assert removed == {"replicas/svc/dead"}
+
+
+async def test_the_age_of_a_silent_link_counts_from_its_last_word(server, direct, network, mode):
+    async with open_client(server.url, mode=mode) as client:
+        await client.listen("a").receive()
+        network.on_connect = lambda each: each.stall()
+        for connection in network.connections(server.port):
+            connection.stall()
+        await trio.sleep(70)
+        assert client.statistics().stale_seconds == pytest.approx(70, abs=1)
+
+
+async def test_the_age_and_the_cause_reach_a_relay_that_comes_later(server, direct, network, mode):
+    async with open_relay(server.url, 7002, mode) as upper:
+        cut_off(network, server)
+        await trio.sleep(100)
+        async with open_relay(upper, 7003, mode) as lower:
+            await trio.sleep(35)
+            status = (await ask(lower, "GET", "/v1/status")).json
+    assert status["stale_seconds"] == pytest.approx(136, abs=2)
+    assert status["stale_reason"].startswith(f"{upper} is cut off from its source: ")
+    assert f"{server.port}" in status["stale_reason"] and "refused" in status["stale_reason"]
+
+
+async def test_a_state_from_the_cache_is_as_old_as_its_last_news(server, direct, network, tmp_path):
+    async def age_after_a_restart():
+        async with open_client(server.url, cache=path) as client:
+            await client.listen("a").receive()
+            await trio.sleep(5)
+            return client.statistics().stale_seconds
+
+    path = tmp_path / "cache"
+    await age_after_a_restart()
+    os.utime(path, (0, 0))
+    assert await age_after_a_restart() == 0  # Nothing has changed, but the state is current.
+    assert time.time() - path.stat().st_mtime < 100
+    os.utime(path, (0, time.time() - 1000))
+    cut_off(network, server)
+    for _ in range(2):
+        assert await age_after_a_restart() == pytest.approx(1050, abs=50)

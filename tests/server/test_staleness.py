@@ -46,7 +46,9 @@ async def test_first_answers_say_that_they_are_stale(origin, relay):
     await origin.stop()
     await trio.sleep(60)
     answer = await ask(relay, "GET", "/v1/listen?key=a")
-    assert answer.json == {**current.json, "stale": True}
+    batch = answer.json
+    assert origin.url in batch.pop("stale_reason")
+    assert batch == {**current.json, "stale": True, "stale_seconds": pytest.approx(60, abs=1)}
     assert answer.headers["longpoll-stale"] == "true"
     for key in ("a", "absent"):
         assert (await ask(relay, "GET", f"/v1/keys/{key}")).headers["longpoll-stale"] == "true"

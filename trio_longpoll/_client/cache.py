@@ -1,12 +1,14 @@
 """A client's last state, on disk.
 
 The file has two lines of JSON: a header with the format, its version and the SHA-256 of the second
-line, and then the state, with the last good values of the keys that followers read.
+line, and then the state, with the last good values of the keys that followers read. The file's
+modification time is when that state was last known to be current.
 """
 
 import logging
 import os
 import tempfile
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 from hashlib import sha256
@@ -37,6 +39,8 @@ VERSION = 2
 
 #: The least time between two writes.
 WRITE_SECONDS = 1.0
+#: While nothing changes, the file's time is brought up to date this often.
+TOUCH_SECONDS = 60.0
 
 
 class CacheHeader(Struct):
@@ -150,6 +154,9 @@ class Cache:
             await trio.to_thread.run_sync(self._set_aside, error)
             return
         await mirror_sliced(self._hub, Batch(saved.state, NO_KEYS, saved.snapshot_id))
+        with suppress(OSError):
+            age = time.time() - (await trio.Path(self._path).stat()).st_mtime
+            self._hub.freshness.mark_stale(self._hub.freshness.reason or "", max(0, age))
         self._interest.restore(names_of(saved.keys, saved.prefixes))
         for each in saved.last_good:
             self._last_good.remember(each.key, each.reader, each.value)
@@ -161,18 +168,22 @@ class Cache:
         """Save after each change, and once more when cancelled."""
         try:
             while True:
-                await self._outdated.wait()
+                with trio.move_on_after(TOUCH_SECONDS):
+                    await self._outdated.wait()
                 await self._save()
                 await trio.sleep(WRITE_SECONDS)
         finally:
-            if self._outdated.is_set():
-                await self._save()
+            await self._save()
 
     async def _save(self) -> None:
         try:
             with trio.CancelScope(shield=True):
-                body = await encode_body(await self._take_snapshot())
-                await trio.to_thread.run_sync(self._write, body)
+                if self._outdated.is_set():
+                    body = await encode_body(await self._take_snapshot())
+                    await trio.to_thread.run_sync(self._write, body)
+                if self._hub.changes.snapshot_id:  # Else the file, if there is one, is not ours.
+                    current_at = time.time() - self._hub.freshness.seconds()
+                    await trio.to_thread.run_sync(os.utime, self._path, (current_at, current_at))
         except OSError as error:
             if not self._failing:
                 logger.error("cannot write the cache %s: %s", self._path, error)

@@ -206,9 +206,12 @@ class Follower:
         was_stale = hub.freshness.reason is not None
         if not message.stale:
             hub.freshness.mark_current()
-        elif hub.freshness.reason != (reason := f"{server} is cut off from its source"):
-            logger.warning("%s, so the state may be out of date", reason)
-            hub.freshness.mark_stale(reason)
+        else:
+            reason = f"{server} is cut off from its source"
+            if not (hub.freshness.reason or "").startswith(reason):
+                logger.warning("%s, so the state may be out of date", reason)
+            reason += f": {message.stale_reason}" if message.stale_reason else ""
+            hub.freshness.mark_stale(reason, message.stale_seconds)
 
         if server is not self._live or (was_stale and not message.stale):
             logger.info("connected to %s", server)
@@ -232,7 +235,7 @@ class Follower:
             news, self._refusal_logged = not self._refusal_logged, True
         logger.log(logging.WARNING if news else logging.DEBUG, "%s; trying again", trouble)
         self.trouble = trouble
-        self._hub.freshness.mark_stale(trouble)
+        self._hub.freshness.mark_stale(trouble, self.silence.overdue() if interest.connected else 0)
         if isinstance(error, BusyError):
             self._busy_until[self._server] = trio.current_time() + error.delay()
         # A server that accepts callers and then drops them must not keep the delays short.

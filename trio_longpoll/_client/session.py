@@ -64,7 +64,7 @@ class Sessions:
         self._silence = silence
         self._max_batch_bytes = max_batch_bytes
         self._apply = apply
-        self._stale = False
+        self._stale, self._why = False, ""
 
     async def stream(self, server: RemoteServer, held_back_after: float = math.inf) -> None:
         """``held_back_after`` is how long the first batch may stall while polls are answered."""
@@ -161,7 +161,8 @@ class Sessions:
             return False
         if not parse_id(cursor := event.id.decode(errors="replace"))[0]:
             raise SourceUnavailableError(f"{server}: {cursor[:60]!r} is no snapshot id")
-        await self._apply(BatchMessage(Batch({}, NO_KEYS, cursor), stale=self._stale), None)
+        batch = Batch({}, NO_KEYS, cursor)
+        await self._apply(BatchMessage(batch, stale=self._stale, stale_reason=self._why), None)
         return True
 
     async def _notice_held_back(self, server: RemoteServer, first: Round, seconds: float) -> None:
@@ -255,7 +256,7 @@ class Sessions:
             message = await decode_batch(data, keep_bytes=self._interest.holds_everything)
         except BadJSONError as error:
             raise SourceUnavailableError(f"{server} did not send a batch: {error}") from None
-        self._stale = message.stale
+        self._stale, self._why = message.stale, message.stale_reason
         return message
 
     async def _check_head(

@@ -56,6 +56,11 @@ class Silence:
         """When a batch that is on its way last got nearer."""
         return trio.current_time() if self._applying else self._progress_at
 
+    def overdue(self) -> float:
+        """For how long the server has been silent, if it has missed a heartbeat. Otherwise zero."""
+        seconds = trio.current_time() - self._heard_at
+        return seconds if SUSPECT_HEARTBEATS * self.heartbeat < seconds < math.inf else 0.0
+
     def learn_heartbeat(self, header: bytes) -> None:
         if _NUMBER.fullmatch(header) and 0 < float(header) < 1e6:
             self.heartbeat = float(header)

@@ -5,10 +5,10 @@ at a time. A relay only passes them on, so it keeps their bytes.
 """
 
 import re
-from typing import Any
+from typing import Annotated, Any
 
 import attrs
-from msgspec import Raw, Struct
+from msgspec import Meta, Raw, Struct
 
 from .._core.errors import LimitError
 from .._core.state.batch import Batch, Update, encoded_update
@@ -34,8 +34,10 @@ class BatchMessage:
     #: The number of the round that it answers, or 0.
     round: int = 0
     history: History | None = None
-    #: Whether the server is cut off from its own source.
+    #: Whether the server is cut off from its own source; if it says so, for how long and why.
     stale: bool = False
+    stale_seconds: float = 0.0
+    stale_reason: str = ""
 
 
 class Entry(Struct, gc=False):
@@ -58,6 +60,8 @@ class _Fields(Struct):
     round: int = 0
     history: _History | None = None
     stale: bool = False
+    stale_seconds: Annotated[float, Meta(ge=0, le=1e15)] = 0.0
+    stale_reason: str = ""
 
 
 class _WithEntries(_Fields):
@@ -93,7 +97,9 @@ async def decode_batch(data: Buffer, *, keep_bytes: bool = False) -> BatchMessag
     batch = Batch(changed, removed, fields.snapshot_id, fields.reset, fields.complete, expired)
     told = fields.history
     history = None if told is None else History(told.since, told.removed, told.earlier)
-    return BatchMessage(batch, fields.round, history, fields.stale)
+    return BatchMessage(
+        batch, fields.round, history, fields.stale, fields.stale_seconds, fields.stale_reason
+    )
 
 
 async def _take_short_entries(data: Buffer, keep_bytes: bool) -> tuple[dict[str, Update], Buffer]:

@@ -125,7 +125,7 @@ class Feed:
 
     def fields_for(self, batch: Batch) -> Mapping[str, object]:
         """What goes with a batch that has just been taken. This ends the open round."""
-        stale = self.hub.freshness.reason is not None
+        stale = self.hub.freshness.reason
         if not (self.in_round or self.is_poll or batch.reset or stale):
             return NO_FIELDS
         fields: dict[str, object] = {}
@@ -136,7 +136,8 @@ class Feed:
             fields["history"] = self.hub.changes.history(names.keys, names.prefixes)
             self._added = Names()
         if stale:
-            fields["stale"] = True
+            seconds = int(self.hub.freshness.seconds())
+            fields |= {"stale_seconds": seconds, "stale_reason": stale[:1000], "stale": True}
         self.in_round = False
         return fields
 

@@ -227,7 +227,7 @@ class Listening:
 
     def _announce_freshness(self) -> None:
         stale = self._hub.freshness.reason is not None
-        if stale != self._stale:  # Callers are not told the reason, so a new one is no news.
+        if stale != self._stale:  # A new reason, as at each retry, is not worth a batch to all.
             self._stale = stale
             for feed in self._feeds:
                 feed.force_batch()

@@ -7,7 +7,7 @@ project = "trio-longpoll"
 release = installed_version(project)
 
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon", "sphinxcontrib_trio"]
-exclude_patterns = ["_build", "performance/*"]
+exclude_patterns = ["_build"]
 html_theme = "furo"
 html_show_copyright = False
 myst_heading_anchors = 3

@@ -3,7 +3,6 @@
 import argparse
 import os
 import signal
-import subprocess
 import sys
 import time
 import traceback
@@ -18,6 +17,7 @@ from . import (
     large_work,
     ordinary,
     overload,
+    page,
     peers,
     report,
     reporting,
@@ -88,13 +88,13 @@ def parse(words):
     add("--without", action="append", default=[], choices=peers.NAMES, help="leave a peer out")
     add("--repeat", type=int, metavar="N", help="default: 1 to 5, by benchmark")
     place = parser.add_mutually_exclusive_group().add_argument
-    place("--out", type=Path, metavar="DIR", help="default: build/benchmarks")
+    place("--out", type=Path, metavar="FILE", help="default: build/benchmarks.json")
     place("--publish", action="store_true", help="write the results into docs/performance.md")
     add(
         "--release-python",
         default=os.environ.get("RELEASE_PYTHON"),
         metavar="PATH",
-        help="an interpreter that has the release installed; default: $RELEASE_PYTHON",
+        help="for overhead, an interpreter that has the release; default: $RELEASE_PYTHON",
     )
     add(
         "--ray-python",
@@ -108,8 +108,8 @@ def parse(words):
     if options.repeat is not None and options.repeat < 1:
         parser.error("--repeat must be at least 1")
     if options.publish:
-        options.out = report.PAGE.with_suffix("")
-    options.out = options.out or ROOT / "build" / ("benchmarks" + "-tiny" * options.tiny)
+        options.out = page.PATH.with_suffix(".json")
+    options.out = options.out or ROOT / "build" / f"benchmarks{'-tiny' * options.tiny}.json"
     if options.tiny and options.out.resolve().is_relative_to(ROOT / "docs"):
         parser.error("figures from --tiny mean nothing, so they do not go into the docs")
     return options
@@ -125,12 +125,6 @@ def find_peers(options):
         else:
             print(f"{name} is not installed, and is left out", file=sys.stderr)
     return found
-
-
-def draw(folder, name):
-    """In another process, or the garbage collector would walk matplotlib while we time."""
-    command = [sys.executable, "-m", f"{__package__}.charts", folder.resolve(), name]
-    subprocess.run(command, cwd=ROOT, check=True)
 
 
 def main(words=None):
@@ -150,9 +144,8 @@ def main(words=None):
             continue
         results[name] = report.describe(benchmark, run)
         kept = report.save(options.out, name, results[name])
-        draw(options.out, name)
         if options.publish:
-            report.write_page(report.PAGE, kept)
+            page.write(page.PATH, kept)
         print(f"{tables.of_benchmark(results[name])}\n({time.monotonic() - start:.0f} s)")
 
     verdicts = [(name, each["met"]) for name in results for each in results[name]["targets"]]

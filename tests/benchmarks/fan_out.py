@@ -11,7 +11,6 @@ from .crowd import WAVE, open_crowd
 from .isolation import run_ray
 from .lean import Caller
 from .processes import PATIENCE, allow_open_files, cpu_seconds, open_worker, resident_bytes
-from .run import RELEASE
 from .servers import ETCD, FLOOR, NATS, POLL, SQLITE, STREAM, TLS, open_subject
 from .timing import Tally, percentile, value_of
 
@@ -73,7 +72,7 @@ async def time_open_client(port, count, rounds, pause):
 def compare(run, count, rounds, ray_rounds, pause):
     allow_open_files(count)
     subjects = [STREAM, TLS, POLL, SQLITE, CLIENT, FLOOR]
-    subjects += run.present(release=RELEASE, etcd=ETCD, nats=NATS, ray=RAY)
+    subjects += run.present(etcd=ETCD, nats=NATS, ray=RAY)
     for subject in run.turns(subjects, 3):
         costs = None
         if subject == RAY:
@@ -97,13 +96,11 @@ def fanout(run):
     run.target("p50", STREAM, NATS, at_most=1)
     run.target("p50", TLS, STREAM, at_most=2)
     run.target("p50", STREAM, FLOOR, at_most=1.3)
-    run.target("p50", STREAM, RELEASE)
     for measure in ("p50", "p99"):
         run.target(measure, STREAM, ETCD, at_most=0.6)
         run.target(measure, STREAM, RAY, at_most=1 / 15)
         run.target(measure, POLL, ETCD, at_most=1)
     run.target("server memory", STREAM, ETCD, at_most=1 / 3)
-    run.target("a further stream", STREAM, RELEASE)
 
 
 def latency(run):
@@ -114,4 +111,3 @@ def latency(run):
         run.target(measure, POLL, ETCD, at_most=1)
     run.target("p50", SQLITE, ETCD)
     run.target("p50", STREAM, NATS)
-    run.target("p50", STREAM, RELEASE)

@@ -5,8 +5,9 @@ from statistics import fmean
 import trio
 
 from .isolation import run_ray
+from .processes import open_runner
 from .programs.listening import time_channels, time_host
-from .run import OURS, RELEASE
+from .run import OURS
 
 BARE, RAY = "bare channel", "Ray's host"
 
@@ -26,13 +27,13 @@ def delivery(run):
     shapes = run.size([(1, 1), (1000, 1), (100, 100), (10, 1000)], [(1, 1), (5, 10)])
     measures = {(n, keys): f"{n:,} \N{MULTIPLICATION SIGN} {keys:,}" for n, keys in shapes}
     turns, seconds = run.size((4, 0.06), (1, 0.01))
-    subjects = [OURS, *run.present(release=RELEASE), BARE]
+    subjects = [OURS, BARE]
     for _ in range(run.repeats(5)):
-        with run.open_runners(subjects) as runners:
+        with open_runner() as runner:
             for (listeners, keys), measure in measures.items():
                 times = {subject: [] for subject in subjects}
                 for _ in range(turns):  # Short turns, so that a machine's slow spells fall on all.
-                    for each, runner in runners.items():
+                    for each in subjects:
                         times[each].append(time_delivery(runner, each, seconds, listeners, keys))
                 for subject in subjects:
                     run.record(measure, "µs", subject, fmean(times[subject]) / listeners * 1e6)
@@ -41,7 +42,6 @@ def delivery(run):
             for measure, cost in zip(measures.values(), costs, strict=True):
                 run.record(measure, "µs", RAY, cost * 1e6)
     for measure in measures.values():
-        run.target(measure, OURS, RELEASE, at_most=1)
         run.target(measure, OURS, BARE, at_most=1.3)
 
 

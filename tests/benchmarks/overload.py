@@ -6,7 +6,7 @@ from .peers import open_haproxy
 from .processes import open_runner
 from .programs.calling import call_in_turn, offer_load
 from .routing import HAPROXY, open_replicas
-from .run import OURS, RELEASE
+from .run import OURS
 
 IDEMPOTENT, HAPROXY_RETRYING = "ours, idempotent", "HAProxy, retrying"
 
@@ -30,8 +30,7 @@ RETRYING = ["retries 2", "retry-on all-retryable-errors", "option redispatch 1"]
 @contextmanager
 def open_route(run, subject, replicas, proxy_settings=None, **router_settings):
     """Start a subject's own replicas and caller. Yields the caller, and its way to the replicas."""
-    python = run.python(subject)
-    with open_replicas(replicas, python) as records, open_runner(python) as runner:
+    with open_replicas(replicas) as records, open_runner() as runner:
         if subject in (HAPROXY, HAPROXY_RETRYING):
             with open_haproxy(run, records, proxy_settings) as url:
                 yield runner, {"addresses": [url]}
@@ -46,7 +45,7 @@ def overload(run):
     capacity = slots / service_time
     replicas = [{"capacity": slots // 2, "seconds": service_time}] * 2
     measures = {load: f"at {load}\N{MULTIPLICATION SIGN}" for load in (1.2, 2, 5)}
-    subjects = [OURS, *run.present(release=RELEASE, haproxy=HAPROXY)]
+    subjects = [OURS, *run.present(haproxy=HAPROXY)]
     for turn, subject in enumerate(run.turns(subjects, 1)):
         lags = []
         with open_route(run, subject, replicas, SHEDDING) as (runner, route):
@@ -79,13 +78,12 @@ def hung(run):
     settings = {
         OURS: {},
         IDEMPOTENT: {"idempotent": True, "attempt_timeout": attempt},
-        RELEASE: {},
         HAPROXY: {"proxy_settings": [*EJECTING, f"timeout server {patience * 900:.0f}ms"]},
         HAPROXY_RETRYING: {
             "proxy_settings": [*EJECTING, *RETRYING, f"timeout server {attempt * 1000:.0f}ms"]
         },
     }
-    subjects = [OURS, IDEMPOTENT, *run.present(release=RELEASE, haproxy=HAPROXY)]
+    subjects = [OURS, IDEMPOTENT, *run.present(haproxy=HAPROXY)]
     subjects += run.present(haproxy=HAPROXY_RETRYING)
     for seed in range(run.repeats(1)):
         loads = {
@@ -112,4 +110,3 @@ def hung(run):
         run.target(f"{load}: lost", OURS, at_most=20)
         run.target(f"{load}: lost", IDEMPOTENT, at_most=0)
         run.target(f"{load}: lost", OURS, HAPROXY)
-        run.target(f"{load}: lost", OURS, RELEASE)

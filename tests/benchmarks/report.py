@@ -1,4 +1,4 @@
-"""Keeping results: one JSON file, and the parts of the manual's page that are made from it."""
+"""Keeping results, with the conditions of their run, in one JSON file."""
 
 import datetime
 import json
@@ -9,13 +9,7 @@ import subprocess
 from importlib.metadata import version
 from pathlib import Path
 
-from . import tables
 from .processes import ROOT
-
-PAGE = ROOT / "docs" / "performance.md"
-
-#: A part of the page that is written from results. It is a benchmark's, or the summary.
-PART = re.compile(r"(<!-- results: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
 def hardware():
@@ -52,30 +46,10 @@ def describe(benchmark, run):
     }
 
 
-def save(folder, name, result):
+def save(path, name, result):
     """Replace one benchmark's results as a whole, so that no ratio spans two runs."""
-    folder.mkdir(parents=True, exist_ok=True)
-    path = folder / "results.json"
+    path.parent.mkdir(parents=True, exist_ok=True)
     results = json.loads(path.read_text("utf-8")) if path.exists() else {}
     results[name] = result
     path.write_text(json.dumps(results, indent=1, ensure_ascii=False) + "\n", "utf-8")
     return results
-
-
-def write_page(page, results):
-    """Fill the marked parts of a page, whose charts are in the folder of the same name."""
-    text = page.read_text("utf-8")
-    shown = {name: results[name] for _, name, _ in PART.findall(text) if name in results}
-
-    def fill(match):
-        start, name, end = match.groups()
-        if name == "summary" and shown:
-            body = tables.summary(shown)
-        elif result := shown.get(name):
-            chart = f"![{result['title']}]({page.stem}/{name}.svg)\n"
-            body = "\n".join([tables.of_benchmark(result), chart, tables.conditions(result)])
-        else:
-            body = "Not measured yet.\n"
-        return f"{start}\n{body}\n{end}"
-
-    page.write_text(PART.sub(fill, text), "utf-8")

@@ -20,18 +20,19 @@ from .programs.calling import (
     time_hinted_call,
     time_plain_call,
 )
-from .run import OURS, RELEASE
+from .run import OURS
 from .timing import mean_seconds, percentile
 
+RELEASE = "commit 952309c"
 DIRECT, EWMA = "no router", "ours, PeakEWMA"
 RAY, RAY_TUNED, HAPROXY = "Ray Serve", "Ray Serve, tuned", "HAProxy leastconn"
 
 
 @contextmanager
-def open_replicas(settings, python=None):
+def open_replicas(settings):
     """Yield the record of a replica process for each of the settings."""
     with ExitStack() as stack:
-        yield [stack.enter_context(open_worker("replica", python, **s)).ready for s in settings]
+        yield [stack.enter_context(open_worker("replica", **s)).ready for s in settings]
 
 
 def overhead(run):
@@ -39,8 +40,10 @@ def overhead(run):
     many, turns, seconds = run.size((20, 5, 0.08), (2, 1, 0.001))
     measures = {1: "one at a time", many: f"{many} at a time"}
     subjects = [OURS, *run.present(release=RELEASE)]
+    pythons = {OURS: None, RELEASE: run.peers.get("release")}
     for _ in range(run.repeats(5)):
-        with run.open_runners(subjects) as runners:
+        with ExitStack() as stack:
+            runners = {each: stack.enter_context(open_runner(pythons[each])) for each in subjects}
             for callers, measure in measures.items():
                 times = {subject: [] for subject in subjects}
                 for _ in range(turns):  # Short turns, so that a machine's slow spells fall on both.
@@ -77,20 +80,14 @@ def calls(run):
         run.record(rate, "a second", subject, fmean(many["rate"] for many, _ in results))
         run.record(alone, "ms", subject, fmean(one["p50"] for _, one in results) * 1e3)
 
-    with ExitStack() as stack:
-        runners, routes = {}, {}
-        for subject in [OURS, *run.present(release=RELEASE)]:
-            python = run.python(subject)
-            runners[subject] = stack.enter_context(open_runner(python))
-            records = stack.enter_context(open_replicas([{"capacity": 100}] * 2, python))
-            routes[subject] = {"records": records}
-        runners[DIRECT] = runners[OURS]
-        routes[DIRECT] = {"addresses": [each["address"] for each in routes[OURS]["records"]]}
+    with open_runner() as runner, open_replicas([{"capacity": 100}] * 2) as records:
+        addresses = [each["address"] for each in records]
+        routes = {OURS: {"records": records}, DIRECT: {"addresses": addresses}}
         for _ in range(run.repeats(3)):
             results = {subject: [] for subject in routes}
             for _ in range(turns):  # Short turns, so that a machine's slow spells fall on all.
                 for subject, route in routes.items():
-                    results[subject].append(runners[subject].run(closed_loops, route=route, **work))
+                    results[subject].append(runner.run(closed_loops, route=route, **work))
             for subject, found in results.items():
                 record(subject, *found)
                 run.record(cost, "µs", subject, fmean(many["cpu"] for many, _ in found) * 1e6)
@@ -98,8 +95,6 @@ def calls(run):
                 tuning = {"RAY_SERVE_THROUGHPUT_OPTIMIZED": str(int(ray == RAY_TUNED))}
                 whole = {**work, "seconds": turns * seconds}
                 record(ray, run_ray(run, "call", tuning, capacity=100, **whole))
-    run.target(alone, OURS, RELEASE, at_most=1.1)
-    run.target(cost, OURS, RELEASE, at_most=1.1)
     run.target(rate, OURS, DIRECT, at_least=0.75)
     for ray in (RAY, RAY_TUNED):
         run.target(rate, OURS, ray, at_least=12)

@@ -1,15 +1,11 @@
 """One run of one benchmark: its settings, its figures, and the targets that they are held to."""
 
 import gc
-from contextlib import ExitStack, contextmanager
 from statistics import median
 
 import attrs
 
-from .processes import open_runner
-
-#: The subjects that most benchmarks share: the checkout's package, and the released one.
-OURS, RELEASE = "ours", "the release"
+OURS = "ours"
 
 
 @attrs.define
@@ -31,10 +27,6 @@ class Run:
         """Of the subjects, given by the name of their peer, those that take part."""
         return [subject for peer, subject in subjects.items() if peer in self.peers]
 
-    def python(self, subject):
-        """The interpreter for a subject's programs, or None for this one."""
-        return self.peers["release"] if subject == RELEASE else None
-
     def repeats(self, usual):
         return self.repeat or self.size(usual, 1)
 
@@ -46,12 +38,6 @@ class Run:
             for subject in subjects[start:] + subjects[:start]:
                 gc.collect()
                 yield subject
-
-    @contextmanager
-    def open_runners(self, subjects):
-        """Yield a new process for each subject, on that subject's version of the package."""
-        with ExitStack() as stack:
-            yield {each: stack.enter_context(open_runner(self.python(each))) for each in subjects}
 
     def record(self, measure, unit, subject, value):
         entry = self._measures.setdefault(measure, {"unit": unit, "samples": {}})

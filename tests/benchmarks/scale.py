@@ -7,7 +7,6 @@ from .fan_out import time_lean_client
 from .lean import Caller, publish_request
 from .processes import allow_open_files, cpu_seconds, open_runner, open_worker, resident_bytes
 from .programs.listening import time_first_sync
-from .run import RELEASE
 from .servers import FLOOR, NATS, STREAM, TLS, open_subject
 from .timing import percentile, value_of
 
@@ -73,13 +72,13 @@ def keys(run):
     most = run.size(100_000, 2000)
     subjects = tenfold(most, "keys")
     small, large = (f"ours, {name}" for name in subjects)
-    counts = {small: most // 10, large: most, RELEASE: most}
+    counts = {small: most // 10, large: most}
     requests = {n: [publish_request(each) for each in in_thousands(n)] for n in subjects.values()}
-    for subject in run.turns([small, large, *run.present(release=RELEASE)], 5):
-        count, python = counts[subject], run.python(subject)
+    for subject in run.turns(counts, 5):
+        count = counts[subject]
         with (
-            open_runner(python) as client,
-            open_worker("server", python) as server,
+            open_runner() as client,
+            open_worker("server") as server,
             Caller(server.ready["port"]) as caller,
         ):
             empty, seconds = resident_bytes(server.pid), sum(map(caller.call, requests[count]))
@@ -87,7 +86,4 @@ def keys(run):
             run.record("memory added", "MB", subject, (resident_bytes(server.pid) - empty) / 1e6)
             seconds = client.run(time_first_sync, port=server.ready["port"], count=count)
             run.record("first sync", "ms", subject, seconds * 1e3)
-    run.target("first sync", large, RELEASE, at_most=0.5)
     expect_linear(run, [small, large], "first sync", "publishing all", "memory added")
-    run.target("publishing all", large, RELEASE)
-    run.target("memory added", large, RELEASE)

@@ -46,7 +46,7 @@ def prepare_tls(certificate):
 
 @contextmanager
 def open_subject(run, subject, durable=False, **settings):
-    """Start a new server. ``durable`` puts ours, or the release's, on SQLite."""
+    """Start a new server. ``durable`` puts ours on SQLite."""
     if subject == ETCD:
         with peers.open_etcd(run) as (pid, port):
             yield Subject(pid, port, dialects.Etcd())
@@ -65,5 +65,5 @@ def open_subject(run, subject, durable=False, **settings):
             if durable or subject == SQLITE:
                 settings["path"] = str(folder / "state.db")
             dialect = dialects.LongPoll() if subject == POLL else dialects.Stream()
-            with open_worker("server", run.python(subject), **settings) as worker:
+            with open_worker("server", **settings) as worker:
                 yield Subject(worker.pid, worker.ready["port"], dialect, tls, worker)

@@ -2,11 +2,12 @@
 
 import heapq
 import random
+from functools import partial
 from itertools import product
 
 from .programs import simulating
 from .programs.ordinary import ordinary
-from .run import OURS, RELEASE
+from .run import OURS
 
 #: Nothing was tuned on these seeds. Tests, and anyone who tunes, use those below 100.
 FIRST_SEED = 101
@@ -17,16 +18,10 @@ QUEUE_LIMITS = [0, 1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 256, 1024]
 FIXED_LIMIT = "the best fixed queue limit"
 
 
-def each_seed(run, usual=5):
-    """Yield, for each seed, the seed and a function that runs a scenario on a subject."""
-    with run.open_runners([OURS, *run.present(release=RELEASE)]) as runners:
-        for seed in range(FIRST_SEED, FIRST_SEED + run.repeats(usual)):
-
-            def simulate(subject, scenario, seed=seed, **arguments):
-                runner = runners[subject]
-                return runner.run(simulating.in_runner, scenario=scenario, seed=seed, **arguments)
-
-            yield seed, simulate
+def each_seed(run):
+    """Yield each seed, with a function that runs a scenario on it."""
+    for seed in range(FIRST_SEED, FIRST_SEED + run.repeats(5)):
+        yield seed, partial(simulating.simulate, seed=seed)
 
 
 def policies(run):
@@ -45,17 +40,16 @@ def policies(run):
     }
     for seed, simulate in each_seed(run):
         for measure, (case, others) in cases.items():
-            for subject in [OURS, *run.present(release=RELEASE)]:
-                _, p99 = simulate(subject, "balancing", policy="default", **case)
-                run.record(measure, "ms", subject, p99)
+            _, p99 = simulate("balancing", policy="default", **case)
+            run.record(measure, "ms", OURS, p99)
             for policy in others:
                 if seed == FIRST_SEED or policy not in OTHER_POLICIES:
-                    _, p99 = simulate(OURS, "balancing", policy=policy, **case)
+                    _, p99 = simulate("balancing", policy=policy, **case)
                     run.record(measure, "ms", policy, p99)
     slow, four, costly = cases
     run.target(slow, OURS, "PeakEWMA", at_most=1.2, worst=True)
     run.target(four, OURS, "PeakEWMA", worst=True)
-    run.target(costly, OURS, RELEASE, at_most=1, worst=True)
+    run.target(costly, OURS, "PeakEWMA", worst=True)
 
 
 def leaving(run):
@@ -131,8 +125,7 @@ def shedding(run):
     for seed, simulate in each_seed(run):
         for (name, work), (at, load) in product(works.items(), loads.items()):
             case = work | {"load": load, "seconds": seconds}
-            subjects = [OURS, *run.present(release=RELEASE)]
-            results = {each: [simulate(each, "shedding", **case)] for each in subjects}
+            results = {OURS: [simulate("shedding", **case)]}
             calls = simulating.arrivals(random.Random(seed), **case)
             results[FIXED_LIMIT] = [with_queue_limit(n, calls, seconds) for n in QUEUE_LIMITS]
             for subject, tried in results.items():
@@ -140,11 +133,8 @@ def shedding(run):
                 if name == "two-humped":
                     run.record(in_calls, "%", subject + at, 100 * max(e["calls"] for e in tried))
     for name, (at, load) in product([*works, in_calls], loads.items()):
-        if load < 1:
-            run.target(name, OURS + at, RELEASE + at, at_least=1, worst=True)
-        else:
-            bound = None if name == in_calls else 0.9
-            run.target(name, OURS + at, FIXED_LIMIT + at, at_least=bound, worst=True)
+        bound = None if name == in_calls else 0.9 if load > 1 else 0.99
+        run.target(name, OURS + at, FIXED_LIMIT + at, at_least=bound, worst=True)
 
 
 def priority(run):
@@ -153,7 +143,7 @@ def priority(run):
         for costs in "fixed", "two-humped":
             case = {"costs": costs, "deadlines": [1], "load": 2, "seconds": run.size(20, 1)}
             for subject, priorities in (OURS, True), ("with no priority", False):
-                share = simulate(OURS, "shedding", priorities=priorities, **case)["urgent"]
+                share = simulate("shedding", priorities=priorities, **case)["urgent"]
                 run.record(f"answered in time, {costs}", "%", subject, 100 * share)
     for costs in "fixed", "two-humped":
         run.target(f"answered in time, {costs}", OURS, at_least=99, worst=True)
@@ -163,7 +153,7 @@ def hedging(run):
     """Simulated: one attempt in 100 stalls for 100 times as long"""
     for _, simulate in each_seed(run):
         for subject, hedge in (OURS, True), ("with no hedge", False):
-            tail, attempts = simulate(OURS, "stalling", calls=run.size(20_000, 200), hedge=hedge)
+            tail, attempts = simulate("stalling", calls=run.size(20_000, 200), hedge=hedge)
             run.record("p99.9", "ms", subject, tail)
             run.record("attempts", "a call", subject, attempts)
     run.target("p99.9", OURS, "with no hedge", at_most=0.2, worst=True)
@@ -177,9 +167,8 @@ def silence(run):
     for _, simulate in each_seed(run):
         for measure, rate in rates.items():
             case = {"calls": run.size(1000, 20), "rate": rate}
-            for subject in [OURS, *run.present(release=RELEASE)]:
-                run.record(measure, "%", subject, 100 * simulate(subject, "hanging", **case))
-            lost = simulate(OURS, "hanging", options={"attempt_timeout": 0.3}, **case)
+            run.record(measure, "%", OURS, 100 * simulate("hanging", **case))
+            lost = simulate("hanging", options={"attempt_timeout": 0.3}, **case)
             run.record(measure, "%", retried, 100 * lost)
     for measure in rates:
         run.target(measure, OURS, at_most=2, worst=True)
@@ -198,9 +187,8 @@ def sharing(run):
     for _, simulate in each_seed(run):
         for replicas in shapes:
             case = {"routers": 20, "slots": 8, "callers": 4, "seconds": run.size(120, 2)}
-            for subject in [OURS, *run.present(release=RELEASE)]:
-                result = simulate(subject, "sharing", replicas=replicas, **case)
-                for measure, unit in units.items():
-                    run.record(measure, unit, f"{subject}, slots on {replicas}", result[measure])
+            result = simulate("sharing", replicas=replicas, **case)
+            for measure, unit in units.items():
+                run.record(measure, unit, f"{OURS}, slots on {replicas}", result[measure])
     for replicas in shapes:
         run.target("refusals", f"{OURS}, slots on {replicas}", at_most=1, worst=True)

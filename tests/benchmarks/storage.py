@@ -11,7 +11,6 @@ import trio_longpoll
 from ..support.etcd import run_etcd
 from .lean import write_rate
 from .processes import open_scratch, open_worker
-from .run import RELEASE
 from .scale import expect_linear, in_thousands, tenfold
 from .servers import ETCD, SQLITE, open_subject
 from .timing import ClosedLoop, value_of
@@ -71,7 +70,7 @@ def durable(run):
     measures = {1: "1 writer", many: f"{many} writers"}
     stores = [EMBEDDED, *run.present(etcd=ON_ETCD)]
     embedded = [each + ending for each in stores for ending in ("", NO_HISTORY)]
-    for subject in run.turns([SQLITE, *embedded, *run.present(release=RELEASE, etcd=ETCD)], 3):
+    for subject in run.turns([SQLITE, *embedded, *run.present(etcd=ETCD)], 3):
         spans = {1: seconds / 2, many: seconds}
         if subject in embedded:
             with open_store(subject) as store:
@@ -85,7 +84,6 @@ def durable(run):
             run.record("the load generator", "% of a core", subject, share * 100)
     run.target(measures[many], SQLITE, ETCD, at_least=2)
     run.target(measures[many], EMBEDDED, ETCD, at_least=2)
-    run.target(measures[many], SQLITE, RELEASE)
     run.target(measures[1], SQLITE, ETCD)
     for store, measure in itertools.product(stores, measures.values()):
         run.target(measure, store, store + NO_HISTORY, at_least=0.8)

@@ -64,9 +64,3 @@ def summary(results):
             score += f" ({verdicts.count(None)} not measured)"
         rows.append([f"`{name}`", result["title"], score, result["date"], result["commit"]])
     return table(rows)
-
-
-def conditions(result):
-    versions = ", ".join(map(" ".join, result["versions"].items()))
-    when = f"Measured on {result['date']} at commit {result['commit']}"
-    return f"{when}, on {result['hardware']}.\n{versions}.\n"

@@ -19,7 +19,7 @@ import trio
 
 from trio_longpoll import Limits
 
-from . import crowd, dialects, isolation, large_work, peers, report, servers, tables
+from . import crowd, dialects, isolation, large_work, page, peers, report, servers, tables
 from .__main__ import BENCHMARKS, parse
 from .processes import ROOT, cpu_seconds, open_runner, open_worker
 from .programs import calling
@@ -41,13 +41,13 @@ def test_a_benchmark_gives_figures_with_no_peer(name):
         assert target["subject"] in result["measures"][target["measure"]]["samples"]
 
 
-def test_the_command_merges_results_and_makes_tables_and_charts(tmp_path):
-    (tmp_path / "results.json").write_text(json.dumps({"earlier": {"date": "2000-01-01"}}))
+def test_the_command_merges_results_and_prints_tables(tmp_path):
+    (path := tmp_path / "results.json").write_text(json.dumps({"earlier": {"date": "2000-01-01"}}))
     command = [sys.executable, "-m", "tests.benchmarks", "batching", "--tiny", "--no-peers"]
-    command += ["--repeat", "2", "--out", tmp_path]
+    command += ["--repeat", "2", "--out", path]
     output = subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE).stdout
 
-    text = (tmp_path / "results.json").read_text("utf-8")
+    text = path.read_text("utf-8")
     results = json.loads(text)
     assert list(results) == ["earlier", "batching"]
     assert results["batching"]["measures"]["wake-ups"]["samples"]["10 keys"] == [1, 1]
@@ -55,36 +55,38 @@ def test_the_command_merges_results_and_makes_tables_and_charts(tmp_path):
     assert str(ROOT) not in text and str(tmp_path) not in text
     assert tables.of_benchmark(results["batching"]).encode() in output
     assert results["earlier"] == {"date": "2000-01-01"}
-    assert "wake-ups" in (tmp_path / "batching.svg").read_text("utf-8")
 
 
-def test_the_docs_show_every_benchmark():
-    names = [name for _, name, _ in report.PART.findall(report.PAGE.read_text("utf-8"))]
-    assert sorted(names) == sorted([*BENCHMARKS, "summary"])
+def test_the_docs_show_every_benchmark_with_its_method_and_its_published_figures():
+    text = page.PATH.read_text("utf-8")
+    assert {row.benchmark for rows in page.SECTIONS.values() for row in rows} == set(BENCHMARKS)
+    assert set(re.findall(r"^- `(\w+)`", text, re.MULTILINE)) == set(BENCHMARKS)
+    assert page.filled(text, json.loads(page.PATH.with_suffix(".json").read_bytes())) == text
 
 
-def test_publishing_one_benchmark_leaves_the_others_and_the_prose(tmp_path):
-    def publish(name, value, commit):
+def test_publishing_one_benchmark_leaves_the_others_and_says_which_peer_is_ahead(tmp_path):
+    def publish(name, commit, **values):
         run = Run()
-        run.record("time", "ms", "ours", value)
-        run.target("time", "ours", at_most=200)
+        for subject, value in values.items():
+            run.record("p50", "ms", servers.STREAM if subject == "ours" else subject, value)
         result = {**report.describe(BENCHMARKS[name], run), "commit": commit}
-        report.write_page(page, report.save(tmp_path / "page", name, result))
-        return dict(re.findall(part, page.read_text("utf-8"), re.DOTALL))
+        page.write(path, report.save(tmp_path / "page.json", name, result))
+        return path.read_text("utf-8")
 
-    page, part = tmp_path / "page.md", r"results: (\w+) -->(.*?)<!-- end"
-    names = ["summary", "keys", "herd", "idle"]
-    page.write_text("".join(f"On {n}.\n<!-- results: {n} -->\n<!-- end -->\n" for n in names))
-    publish("keys", 111, "commit-a")
-    before = publish("herd", 123, "commit-a")
-    after = publish("herd", 321, "commit-b")
+    path = tmp_path / "page.md"
+    parts = (
+        f"On {name}.\n<!-- results: {name} -->\n<!-- end -->\n" for name in ("network", "runs")
+    )
+    path.write_text("".join(parts))
+    publish("latency", "commit-a", ours=111, NATS=222)
+    publish("fanout", "commit-a", ours=123)
+    text = publish("fanout", "commit-b", ours=300, NATS=150, etcd=900)
 
-    assert after["keys"] == before["keys"] and "111 ms" in after["keys"]
-    assert "321 ms" in after["herd"] and "123 ms" not in after["herd"]
-    assert "commit-b" in after["herd"] and "(page/herd.svg)" in after["herd"]
-    assert after["idle"].strip() == "Not measured yet."
-    assert re.search(r"`keys`.*1 of 1.*commit-a.*\n.*`herd`.*0 of 1.*commit-b", after["summary"])
-    assert re.findall(r"^On (\w+)\.$", page.read_text("utf-8"), re.MULTILINE) == names
+    assert "| 111 ms | NATS: 222 |  |" in text and "123" not in text
+    assert f"| 300 ms | NATS: 150; etcd: 900 | NATS by 2{tables.TIMES} |" in text
+    assert "| not measured |" in text
+    assert re.search(r"commit-a.*`latency`.*\n.*commit-b.*`fanout`", text)
+    assert re.findall(r"^On (\w+)\.$", text, re.MULTILINE) == ["network", "runs"]
 
 
 def test_the_release_runs_on_its_own_package_and_never_on_the_checkout(tmp_path, monkeypatch):
@@ -111,7 +113,7 @@ def test_the_release_runs_on_its_own_package_and_never_on_the_checkout(tmp_path,
         (["fan"], "no benchmark is named 'fan'"),
         (["--tiny", "--publish"], "do not go into the docs"),
         (["--repeat", "0"], "at least 1"),
-        (["--tiny", "--out", str(ROOT / "docs" / "performance")], "do not go into the docs"),
+        (["--tiny", "--out", str(ROOT / "docs" / "performance.json")], "do not go into the docs"),
     ],
 )
 def test_bad_arguments_are_refused(words, message, capsys):

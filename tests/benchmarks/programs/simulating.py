@@ -1,7 +1,6 @@
 """Real routers and modelled replicas on trio's virtual clock, where only the seed matters.
 
 Calls arrive at random (Poisson), whether or not earlier ones have ended. The network takes no time.
-Only released names are used at import, so that all of this runs on the release too.
 """
 
 import math
@@ -36,10 +35,6 @@ def simulate(scenario, seed, **arguments):
         random.seed(f"router {seed}")  # So that the router does not draw what the callers do.
         main = partial(globals().get(scenario, scenario), random.Random(seed), **arguments)
         return trio.run(main, clock=trio.testing.MockClock(autojump_threshold=0))
-
-
-async def in_runner(**arguments):
-    return await trio.to_thread.run_sync(partial(simulate, **arguments))
 
 
 @asynccontextmanager

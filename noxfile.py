@@ -39,15 +39,6 @@ nox.options.default_venv_backend = "venv"
 
 PROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
 WITH_EXTRAS = ("-e", ".[grpc,httpx,kubernetes,opentelemetry,prometheus]")
-LONG_RUNNING = [
-    "tests/proof",
-    "tests/core",
-    "tests/routing",
-    "tests/wire",
-    "tests/test_guides.py",
-    "tests/gateway/test_fuzzing.py",
-    "tests/server/test_access_file.py",
-]
 
 
 def group(name: str) -> tuple[str, ...]:
@@ -55,17 +46,22 @@ def group(name: str) -> tuple[str, ...]:
 
 
 def pytest(session: nox.Session) -> list[str]:
-    """The caller's arguments, or else the whole suite on every core."""
-    return ["pytest", *(session.posargs or ["--numprocesses=auto", "--dist=worksteal"])]
+    """The caller's arguments, or else the whole suite. Tests often wait, hence the extra worker."""
+    workers = f"--numprocesses={min((os.cpu_count() or 1) + 1, 16)}"
+    return ["pytest", *(session.posargs or [workers, "--dist=worksteal"])]
 
 
 @nox.session
 def tests(session: nox.Session) -> None:
     """Run the tests. Arguments after -- go to pytest."""
     session.install(*WITH_EXTRAS, *group("tests"))
-    if not os.environ.get("TRIO_LONGPOLL_COVERAGE"):
-        session.run(*pytest(session))
-        return
+    session.run(*pytest(session))
+
+
+@nox.session
+def coverage(session: nox.Session) -> None:
+    """Run the tests under coverage.py, and fail below 95 % of the branches."""
+    session.install(*WITH_EXTRAS, *group("tests"))
     session.run("coverage", "erase")
     session.run("coverage", "run", "-m", *pytest(session))
     session.run("coverage", "combine", "--quiet")
@@ -101,10 +97,9 @@ def oldest(session: nox.Session) -> None:
 
 @nox.session
 def soak(session: nox.Session) -> None:
-    """Run the simulation, the state machines, the fuzzers and real processes for long."""
+    """Run the tests with their long variants. Before a release, run `coverage` as well."""
     session.install(*WITH_EXTRAS, *group("tests"))
-    chosen = session.posargs or ["--numprocesses=auto", "--dist=worksteal", *LONG_RUNNING]
-    session.run("pytest", "--timeout=3600", *chosen, env={"TRIO_LONGPOLL_SOAK": "1"})
+    session.run(*pytest(session), "--timeout=3600", env={"TRIO_LONGPOLL_SOAK": "1"})
 
 
 @nox.session

@@ -1,4 +1,4 @@
-import os
+import gc
 import signal
 import site
 import uuid
@@ -11,14 +11,15 @@ import trio
 pytest.register_assert_rewrite("tests.conformance", "tests.stores.histories", "tests.support")
 
 from tests.support.network import MemoryNetwork  # noqa: E402
+from tests.support.soak import SOAK  # noqa: E402
 
 pytest_plugins = ["trio_longpoll.testing"]
 
-# `nox -s soak` sets the variable, for long runs from fresh seeds.
+# The soak makes long runs, from fresh seeds.
 ANY_SPEED = {"deadline": None, "suppress_health_check": [hypothesis.HealthCheck.too_slow]}
 hypothesis.settings.register_profile("quick", max_examples=100, derandomize=True, **ANY_SPEED)
 hypothesis.settings.register_profile("soak", max_examples=3000, derandomize=False, **ANY_SPEED)
-hypothesis.settings.load_profile("soak" if os.environ.get("TRIO_LONGPOLL_SOAK") else "quick")
+hypothesis.settings.load_profile("soak" if SOAK else "quick")
 
 # A script's background jobs ignore SIGINT, and so would every process that a test sends Ctrl-C to.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -50,6 +51,12 @@ def network(autojump_clock):
     """A network in memory and a virtual clock, for all that the test opens."""
     with MemoryNetwork().installed() as network:
         yield network
+
+
+def pytest_collection_finish():
+    """Spare each of the tests' garbage collections a walk through all of pytest's own objects."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.hookimpl(trylast=True)

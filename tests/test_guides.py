@@ -17,11 +17,10 @@ import pytest
 import trio
 
 from tests.support.programs import EXAMPLES, ROOT, free_port, open_child, require
+from tests.support.soak import in_the_soak
 from tests.test_docs import blocks, steps
 
 GUIDES = ROOT / "docs" / "guides"
-
-in_the_soak = pytest.mark.skipif(not os.environ.get("TRIO_LONGPOLL_SOAK"), reason="only in soak")
 
 
 def matches(shown, output):

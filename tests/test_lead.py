@@ -13,6 +13,7 @@ from tests.operating.candidate_program import stand
 from tests.support.etcd import run_etcd
 from tests.support.programs import ROOT, open_child
 from tests.support.serving import Restartable, open_served
+from tests.support.soak import SOAK
 from trio_longpoll import (
     AuthError,
     ConflictError,
@@ -196,7 +197,7 @@ async def next_writer(host, *, other_than=None):
                     return name
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(100 if SOAK else 8))
 async def test_three_candidates_never_both_publish_as_leader(network, host, seed):
     """A pause is a stall of every connection: what was sent arrives late, and no news comes."""
     chance, deletions, ports = random.Random(seed), [], {"a": 7001, "b": 7002, "c": 7003}

@@ -17,6 +17,7 @@ from pathlib import Path
 import pytest
 import trio
 
+from tests.support.soak import SOAK
 from trio_longpoll import Limits
 
 from . import crowd, dialects, isolation, large_work, page, peers, report, servers, tables
@@ -26,8 +27,11 @@ from .programs import calling
 from .run import Run
 from .timing import Tally, percentile, value_of
 
+#: The others start many processes, so their tiny runs are left to the soak.
+QUICK = ["delivery", "fanout", "durable", "overhead", "calls", "proxying", "leaving", "shedding"]
 
-@pytest.mark.parametrize("name", BENCHMARKS)
+
+@pytest.mark.parametrize("name", BENCHMARKS if SOAK else QUICK)
 def test_a_benchmark_gives_figures_with_no_peer(name):
     run = Run(tiny=True)
     BENCHMARKS[name](run)

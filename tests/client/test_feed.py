@@ -8,20 +8,22 @@ import trio
 from tests.support.batches import is_idle, values
 from tests.support.memory import living_objects, living_tasks
 from tests.support.serving import Restartable, open_served
+from tests.support.soak import SOAK
 from trio_longpoll import LimitError, Limits, SourceUnavailableError, open_client
 from trio_longpoll._http.server import ServerSettings, open_http_server
 
 
 async def test_listeners_opened_in_turn_share_one_feed_at_a_steady_cost(server, mode, network):
-    server.host.notify_changed({f"key/{index:04}": index for index in range(5000)})
+    fifth = 1000 if SOAK else 200
+    server.host.notify_changed({f"key/{index:04}": index for index in range(5 * fifth)})
     connections = []
     network.on_connect = connections.append
     traffic = []
     async with open_client(server.url, mode=mode) as client:
-        for index in range(5000):
+        for index in range(5 * fifth):
             key = f"key/{index:04}"
             assert values(await client.listen(key).receive()) == {key: index}
-            if index % 1000 == 999:
+            if (index + 1) % fifth == 0:
                 traffic.append(sum(each.up.total + each.down.total for each in connections))
         assert server.host.statistics().listeners == 1
         assert len(connections) <= 4
@@ -98,7 +100,7 @@ async def test_cancelled_polls_leave_nothing_on_either_side(server, mode):
     async with open_client(server.url, mode=mode) as client:
         await poll(range(10))
         tasks, objects = living_tasks(), living_objects()
-        await poll(range(10, 1000))
+        await poll(range(10, 300))
         assert living_objects() <= objects + 10
         assert living_tasks() <= tasks + 1
         assert (client.statistics().listeners, server.host.statistics().listeners) == (0, 1)

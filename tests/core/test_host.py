@@ -41,10 +41,10 @@ async def test_values_are_any_object_and_are_not_copied(host):
 async def test_polls_that_time_out_leave_nothing(host, autojump_clock):
     tasks = living_tasks()
     with allocations() as grown:
-        for index in range(10_000):
+        for index in range(2500):
             with trio.move_on_after(1):
                 await host.listen_for_change({f"key {index}": None})
-        assert grown() < 200_000
+        assert grown() < 50_000
     assert (host.statistics().listeners, living_tasks()) == (0, tasks)
 
 

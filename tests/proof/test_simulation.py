@@ -5,10 +5,11 @@ import sys
 import pytest
 
 from tests.support.programs import ROOT
+from tests.support.soak import SOAK
 
 from .simulation import describe, simulate
 
-SEEDS = 10_000 if os.environ.get("TRIO_LONGPOLL_SOAK") else 250
+SEEDS = 10_000 if SOAK else 100
 SEEDS_A_TEST = 50
 
 

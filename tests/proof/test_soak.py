@@ -1,7 +1,6 @@
 """Real processes under churn. The short run only keeps this working; the long one finds leaks."""
 
 import json
-import os
 import subprocess
 import sys
 from contextlib import AsyncExitStack
@@ -10,14 +9,14 @@ import pytest
 import trio
 
 from tests.support.programs import ROOT, open_child
+from tests.support.soak import SOAK
 
-LONG = bool(os.environ.get("TRIO_LONGPOLL_SOAK"))
-SECONDS = 600 if LONG else 4
-SAMPLES = 60 if LONG else 12
+SECONDS = 600 if SOAK else 4
+SAMPLES = 60 if SOAK else 12
 
 #: What may be added between the second third of the run and the last. The first third fills the
 #: history of removals, which then swings between its two bounds: hence the lowest sample of each.
-SLACK = {"bytes": 4 * 2**20, "blocks": 3000 if LONG else 30_000, "tasks": 12, "descriptors": 8}
+SLACK = {"bytes": 4 * 2**20, "blocks": 3000 if SOAK else 30_000, "tasks": 12, "descriptors": 8}
 
 
 def open_role(*arguments):

@@ -1,10 +1,11 @@
 """The drill runs only in ``soak``. Its plan and its verdict are checked in every run."""
 
-import os
 import sys
 from random import Random
 
 import pytest
+
+from tests.support.soak import in_the_soak
 
 from .drill import judge_calls, run_drill
 from .faults import Fault, choose_round, kind_of
@@ -13,7 +14,7 @@ from .load import Call
 SECONDS = 600
 
 
-@pytest.mark.skipif(not os.environ.get("TRIO_LONGPOLL_SOAK"), reason="it runs in soak")
+@in_the_soak
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 # httpx leaves this generator open when a gateway is killed in the middle of a request's body.
 @pytest.mark.filterwarnings("ignore:Async generator 'httpx._content.ByteStream:ResourceWarning")

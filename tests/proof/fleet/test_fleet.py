@@ -1,10 +1,9 @@
-import os
 
 import pytest
 
-from . import ordinary, simulation
+from tests.support.soak import SOAK
 
-SOAK = bool(os.environ.get("TRIO_LONGPOLL_SOAK"))
+from . import ordinary, simulation
 
 
 def run_seeds(module, seeds):
@@ -16,12 +15,12 @@ def run_seeds(module, seeds):
             raise
 
 
-@pytest.mark.parametrize("seed", range(60) if SOAK else [*range(2, 11), 16, 39])
+@pytest.mark.parametrize("seed", range(60) if SOAK else [2, 3, 4, 5, 16, 39])
 def test_a_fleet_that_is_told_nothing_rides_out_a_flood_and_gets_every_slot_back(seed):
     run_seeds(ordinary, [seed])
 
 
-@pytest.mark.parametrize("first", range(0, 10_000 if SOAK else 40, 20))
+@pytest.mark.parametrize("first", range(0, 10_000 if SOAK else 20, 20))
 def test_a_fleet_makes_progress_through_random_faults_and_recovers(first):
     run_seeds(simulation, range(first, first + 20))
 

@@ -11,6 +11,7 @@ from tests.stores.states import state_of
 from tests.support.batches import apply, values
 from tests.support.programs import free_port, open_child
 from tests.support.serving import Restartable
+from tests.support.soak import SOAK
 from trio_longpoll import SourceUnavailableError, open_client, open_sqlite
 
 WRITERS = 8
@@ -48,7 +49,7 @@ def keys_at(writer, count):
     return {f"{writer}/count": count, f"{writer}/at/{count}": 1, f"{writer}/pad": [count] * 1000}
 
 
-async def test_a_server_killed_at_100_random_moments_loses_nothing_and_shows_no_part(path):
+async def test_a_server_killed_at_random_moments_loses_nothing_and_shows_no_part(path):
     async def write(writer, start):
         with suppress(SourceUnavailableError):
             for count in itertools.count(start):
@@ -68,9 +69,9 @@ async def test_a_server_killed_at_100_random_moments_loses_nothing_and_shows_no_
 
     #: The newest count of each writer that was acknowledged or delivered.
     known = dict.fromkeys(range(WRITERS), 0)
-    ids = []
+    ids, kills = [], 100 if SOAK else 20
     async with open_child(sys.executable, "-c", SERVERS, path, stdin=subprocess.PIPE) as servers:
-        for _ in range(100 + 1):  # The last round checks the hundredth.
+        for _ in range(kills + 1):  # Each round checks the kill before it.
             await servers.process.stdin.send_all(b"start\n")
             async with (
                 open_client(await servers.read_line(), timeout=60) as client,
@@ -92,7 +93,7 @@ async def test_a_server_killed_at_100_random_moments_loses_nothing_and_shows_no_
                 await servers.process.stdin.send_all(b"kill\n")
                 assert await servers.read_line() == "killed"
                 nursery.cancel_scope.cancel()
-    assert len(set(ids)) == len(ids) > 100
+    assert len(set(ids)) == len(ids) > kills
     with closing(sqlite3.connect(path)) as db:
         assert db.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
 

@@ -20,7 +20,7 @@ from .tasks.nesting import latest_call
 from .tasks.owner import Owner
 from .tasks.pending import PendingCall
 from .tasks.reservation import reserve
-from .tasks.streams import Streams
+from .tasks.streams import Feeding, Streams
 
 RequestT = TypeVar("RequestT")
 ResponseT = TypeVar("ResponseT")
@@ -241,6 +241,14 @@ class Router(Generic[RequestT, ResponseT, ChunkT]):
 def door_of(router: Router[Any, Any, Any]) -> Door:
     """The private half of a router, for the rest of the package."""
     return router._door  # noqa: SLF001
+
+
+def stream_upload(
+    router: Router[Any, Any, Any], request: object, feeding: Feeding, **options: Any
+) -> AbstractAsyncContextManager[Chunks[Any]]:
+    """Like ``router.stream``, for a request whose body is sent at its caller's pace."""
+    spec = CallSpec(request, is_upload=True, **options)
+    return router._streams.open(spec, feeding)  # noqa: SLF001
 
 
 async def wait_for_membership(router: Router[Any, Any, Any]) -> None:

@@ -1,19 +1,28 @@
 """Calls whose reply is a stream."""
 
 import math
-from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Callable
+from contextlib import (
+    AbstractAsyncContextManager,
+    AbstractContextManager,
+    AsyncExitStack,
+    asynccontextmanager,
+)
 from typing import Any
 
 import attrs
 import trio
 
 from ..calls.call import Call, CallSpec
+from ..calls.door import Door
 from ..replicas.attempt import Attempt
 from ..transport import Reply
 from .chunks import Chunks, Reader
 from .driver import Driver
 from .nesting import open_frame
+
+#: For an upload: a block around the call, in which a task sends the body.
+Feeding = Callable[[trio.Nursery, Door, Call], AbstractContextManager[None]]
 
 
 class Streams:
@@ -30,11 +39,15 @@ class Streams:
                 await trio.aclose_forcefully(self._open.pop())
 
     @asynccontextmanager
-    async def open(self, spec: CallSpec) -> AsyncIterator[Chunks[Any]]:
+    async def open(
+        self, spec: CallSpec, feeding: Feeding | None = None
+    ) -> AsyncIterator[Chunks[Any]]:
         driver, door = self._driver, self._driver.door
         call, frame, reader = door.enter(spec), open_frame(driver), None
         try:
             async with AsyncExitStack() as stack:
+                if feeding is not None:
+                    stack.enter_context(feeding(self._nursery, door, call))
                 reply = await driver.send(call, frame, Blocks(driver, call, self._nursery, stack))
                 door.guard.check()
                 self._open.add(reader := Reader(driver, call, frame, reply.value))

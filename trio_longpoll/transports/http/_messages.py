@@ -92,7 +92,7 @@ def _as_headers(headers: HeadersLike) -> Headers:
 def _as_body(body: bytes | bytearray | memoryview) -> bytes:
     if not isinstance(body, bytes | bytearray | memoryview):
         raise TypeError(f"a body must be bytes, not {type(body).__name__}; encode it first")
-    return bytes(body)
+    return body if isinstance(body, bytes) else bytes(body)
 
 
 @final

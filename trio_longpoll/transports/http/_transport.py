@@ -3,6 +3,7 @@
 import ssl
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, closing, suppress
+from functools import partial
 from typing import TypeVar, final
 
 import trio
@@ -21,6 +22,7 @@ from .._background import Background
 from .._reports import new_token, read_report
 from ._messages import Request, Response, parsed_headers
 from ._names import IDLE_SECONDS, PROBE_PATH, REPORT_HEADER, TOKEN_HEADER
+from ._upload import Upload
 
 T = TypeVar("T")
 
@@ -224,6 +226,9 @@ class HTTPConnection:
                 f"Request('GET', '/'), not {type(request).__module__}.{type(request).__name__}"
             )
         lines = self._encode_headers(request)
+        if isinstance(request.body, Upload):
+            head = partial(self.head, request.method, request.target.encode())
+            return await request.body.send(self.pool, head, request.method, *lines)
         connection = await self.pool.connect()
         if self._closed:
             connection.abandon()

@@ -15,7 +15,7 @@ from .._core.state.batch import Batch
 from .._core.tasks.signals import until_signalled
 from .._core.tasks.slices import run_sliced
 from .._routing.operating.reports import OLD, Ages, reports_prefix
-from .._routing.operating.service_settings import settings_key
+from .._routing.operating.service_settings import settings_key, troubles_prefix
 from .._routing.operating.status import (
     LATE,
     PREFIXES,
@@ -58,7 +58,7 @@ async def status(options: Namespace) -> None:
     keys, prefixes = [], list(PREFIXES)
     if service is not None:
         keys = [settings_key(check_service(service))]
-        prefixes = [prefix_of(service), reports_prefix(service)]
+        prefixes = [prefix_of(service), reports_prefix(service), troubles_prefix(service)]
     if options.watch:
         async with until_signalled(), connect(options) as client:
             await _watch(client, keys, prefixes, options)

@@ -31,6 +31,14 @@ class ServiceSettings:
     problems: Mapping[str, str] = attrs.Factory(dict)
 
 
+def troubles_prefix(service: str) -> str:
+    """Under this, each ``discover`` has a list of why its targets cannot be read, while any cannot.
+
+    It is below the settings' key, so that whoever may read those may read it.
+    """
+    return f"_services/{service}/discover/"
+
+
 def settings_key(service: str) -> str:
     return f"_services/{service}"
 

@@ -18,7 +18,7 @@ from ..._core.tasks.slices import SLICE, Steps
 from ..._http.messages.credentials import hide_password
 from ..replica import Replica, from_record
 from .reports import Ages, Calls, RouterReport, add_up, read_report
-from .service_settings import ServiceSettings, read_settings
+from .service_settings import ServiceSettings, read_settings, troubles_prefix
 from .verdicts import SEVERITIES, Severity, Views, judge, judge_callers
 
 RECORDS, SETTINGS, REPORTS = PREFIXES = ("replicas/", "_services/", "_routers/")
@@ -118,6 +118,10 @@ def status_steps(
     for count, key in enumerate(sorted(state), 1):
         if not count % (SLICE // 8):
             yield
+        name = key.partition("/")[2].partition("/")[0]
+        is_troubles = key.startswith(troubles_prefix(name)) and isinstance(state[key], list)
+        if is_troubles and service in (None, name):
+            services[name].troubles.update(dict.fromkeys(map(str, state[key])))
         if (parsed := parse_key(key)) is None or service not in (None, parsed[1]):
             continue
         prefix, name, id = parsed
@@ -142,6 +146,8 @@ class _Service:
     settings: ServiceSettings = attrs.Factory(ServiceSettings)
     reports: list[RouterReport] = attrs.Factory(list)
     ages: list[float] = attrs.Factory(list)
+    #: Why the targets of ``discover`` cannot be read. Several processes may say the same.
+    troubles: dict[str, None] = attrs.Factory(dict)
     left_out: list[str] = attrs.Factory(list)
     views: defaultdict[str, Views] = attrs.Factory(lambda: defaultdict(dict))
 
@@ -254,7 +260,7 @@ class _Service:
             problems.append("no replica can take calls")
         if more := len(self.left_out[1:]):
             self.left_out[0] += f" (and {more} more)"
-        return problems + self.left_out[:1]
+        return [*problems, *self.troubles, *self.left_out[:1]]
 
     def _is_out_of_use(self, replica: ReplicaStatus) -> bool:
         if replica.state == "malformed" and self.reports:  # Routers keep its last good record.

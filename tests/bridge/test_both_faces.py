@@ -295,3 +295,10 @@ async def test_a_call_whose_handler_has_tasks_is_told_that_its_client_closed(fac
         router = await face.open_router(client, "work", work.transport).__aenter__()
         nursery.start_soon(call)
         await trio.to_thread.run_sync(work.held.wait, 60)
+
+
+async def test_discover_lists_its_targets_for_the_length_of_its_block(face, url):
+    async with face.open_client(url) as client:
+        async with face.discover(client, "web", "http://127.0.0.1:1"):
+            assert (await client.get("replicas/web/127.0.0.1:1")).changed
+        assert not (await client.get("replicas/web/127.0.0.1:1")).changed

@@ -195,14 +195,29 @@ async def test_in_a_pod_it_uses_the_service_account_and_a_rotated_token(
         await troubles.wait_value({})
 
 
-async def test_a_kubeconfig_may_have_a_credential_plugin(space, host, monkeypatch):
-    program = f"print({json.dumps({'status': {'token': space.token}})!r})"
+def use_plugin(space, monkeypatch, program):
     plugin = {"command": sys.executable, "args": ["-c", program]}
     plugin["apiVersion"] = "client.authentication.k8s.io/v1beta1"
     monkeypatch.setenv("KUBECONFIG", str(space.cluster.write_kubeconfig(space.name, exec=plugin)))
+
+
+async def test_a_kubeconfig_may_have_a_credential_plugin(space, host, monkeypatch):
+    use_plugin(space, monkeypatch, f"print({json.dumps({'status': {'token': space.token}})!r})")
     space.add_pod("a", "127.0.0.1", HTTP)
     async with open_pods(host) as listed:
         await listed("a")
+
+
+@pytest.mark.parametrize(
+    ("program", "cause"), [("print('?')", "no token"), ("import time; time.sleep(3)", "not ended")]
+)
+async def test_a_credential_plugin_that_fails_is_named(
+    space, host, monkeypatch, caplog, program, cause
+):
+    monkeypatch.setattr(watching, "PLUGIN_SECONDS", 0.1 if cause == "not ended" else 60)
+    use_plugin(space, monkeypatch, program)
+    async with open_pods(host):
+        assert cause in caplog.text
 
 
 @pytest.mark.parametrize("content", [None, "", "users: [secret", "clusters: 3"])

@@ -23,6 +23,7 @@ from ..._core.errors import AuthError
 TIMEOUT = 10.0
 #: The server is asked to end a watch within this time, so one that lasts longer has been cut off.
 WATCH_SECONDS = 30
+PLUGIN_SECONDS = 60
 PAGE = 500
 
 
@@ -163,8 +164,13 @@ class _OnThread(httpx2.Auth):
             except (KeyError, TypeError, ValueError):
                 raise ConfigError("the credential plugin has given no token") from None
 
+        async def advance_in_time(response: Any) -> httpx2.Request | None:
+            with trio.move_on_after(PLUGIN_SECONDS):
+                return await trio.to_thread.run_sync(advance, response, abandon_on_cancel=True)
+            raise ConfigError(f"the credential plugin has not ended in {PLUGIN_SECONDS} s")
+
         response = None
-        while step := await trio.to_thread.run_sync(advance, response, abandon_on_cancel=True):
+        while step := await advance_in_time(response):
             response = yield step
 
 

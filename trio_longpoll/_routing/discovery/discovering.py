@@ -22,8 +22,8 @@ from ..._core.source import Source, check_source
 from ..._core.tasks.alarm import Alarm
 from ..._core.tasks.backoff import Backoff
 from ..._core.tasks.nursery import open_hidden_nursery
+from ..operating.service_settings import troubles_prefix
 from ..replica import check_service, prefix_of, to_record
-from .naming import troubles_prefix
 from .registration import MARK, mark_of
 from .targets import Findings, Target, follow_name
 
@@ -57,7 +57,7 @@ class Publisher:
             try:
                 async with self._source.lease(ttl) as lease, open_hidden_nursery() as nursery:
                     self._troubles = []
-                    self._note(id for each in self.findings for id in each.replicas)
+                    self._note(self._named())
                     if not entered:
                         await self._write(lease)
                         entered = True
@@ -79,6 +79,9 @@ class Publisher:
         self._due.update(ids)
         self._alarm.ring()
 
+    def _named(self) -> list[str]:
+        return [id for each in self.findings for id in each.replicas]
+
     def _record(self, id: str) -> dict[str, Any] | None:
         """Two targets may name one replica. The first that does describes it."""
         for each in self.findings:
@@ -89,8 +92,9 @@ class Publisher:
     async def _watch(self) -> None:
         with self._source.listen(prefixes=[self._prefix]) as listener:
             async for batch in listener:
-                for key in (*batch.changed, *batch.removed):
-                    id, found = key.removeprefix(self._prefix), batch.changed.get(key)
+                ids = {key.removeprefix(self._prefix) for key in (*batch.changed, *batch.removed)}
+                for id in ids.union(self._named() if batch.complete else ()):
+                    found = batch.changed.get(self._prefix + id)
                     wanted, mark = self._record(id), mark_of(found)
                     is_ours = mark == self._mark or (mark is None and wanted is not None)
                     if is_ours and (found is None or found.value != wanted):

@@ -1,4 +1,4 @@
-"""The id of a replica that was given none, and the names that ``discover`` shares with readers."""
+"""The id of a replica that was given none, and the name that its certificate must have."""
 
 import hashlib
 import re
@@ -16,14 +16,6 @@ SERVER_NAME = "_server_name"
 _ADDRESS = re.compile(
     r"(?:[\w+.-]+://)?(?:[^/]*@)?(?P<host>[\w.-]+|\[[\w:.%]+\])(?P<port>:\d+)?(?P<rest>[/?#][^@]*)?"
 )
-
-
-def troubles_prefix(service: str) -> str:
-    """Under this, each ``discover`` has a list of why its targets cannot be read, while any cannot.
-
-    It is below the settings' key, so that whoever may read those may read it.
-    """
-    return f"_services/{service}/discover/"
 
 
 def default_id(address: str) -> str:

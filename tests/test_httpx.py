@@ -105,8 +105,8 @@ async def test_a_request_arrives_as_it_was_made_and_extensions_choose_its_replic
 
     async with open_http(saying("a"), describe) as (http, _):
         assert (await http.post("/", content=b"!")).text == "a!"
-        response = await http.get("/é", params={"q": "a b"}, extensions={"model": "b"})
-        assert (response.status_code, response.headers["seen"]) == (201, "/%C3%A9?q=a+bs")
+        response = await http.get("/é", params={"q": "a&b"}, extensions={"model": "b"})
+        assert (response.status_code, response.headers["seen"]) == (201, "/%C3%A9?q=a%26bs")
         assert response.extensions["replica"].id == "b"
         for content in (b"", parts(b"x")):
             with pytest.raises(TypeError, match="key must be a string"):

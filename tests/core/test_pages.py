@@ -6,7 +6,7 @@ from tests.support.batches import values
 from tests.support.memory import allocations
 from trio_longpoll._core.listening.topics import Name
 from trio_longpoll._core.source import backend_of
-from trio_longpoll._core.state.size import growth_of
+from trio_longpoll._core.state.changes import growth_of
 from trio_longpoll._core.state.sorted_keys import RUN_LENGTH
 from trio_longpoll._wire.values import decode, encode_changed_nowait, encode_value
 

@@ -56,7 +56,7 @@ FAULTS = [
     ),
     Fault(
         "take another epoch's cursor for our own",
-        "_core/state/timeline.py",
+        "_core/state/snapshots.py",
         "self._earlier_epochs.get(epoch, -1)",
         "self._earlier_epochs.get(epoch, self.position)",
         "tests/server tests/client",

@@ -14,8 +14,7 @@ from trio_longpoll import LimitError
 from trio_longpoll._core.tasks.slices import run_at_once
 from trio_longpoll._wire import long_json
 from trio_longpoll._wire.codec import BadJSONError, compact, decode, encode, nests_past
-from trio_longpoll._wire.long_json import WINDOW, LongJSON
-from trio_longpoll._wire.long_messages import LongMessage, TooManyItemsError
+from trio_longpoll._wire.long_json import WINDOW, LongJSON, LongMessage, TooManyItemsError
 
 TEXTS = ["", "a", 'q"[{', "\\", '\\"', "é€😀", "\n,]}", "😀" * 9, "x" * 40]
 NOISE = [*(bytes([each]) for each in b'[]{},:"\\ \n0e-\xff'), b"", b"\\ud800", b"1e999", b"\\u00"]

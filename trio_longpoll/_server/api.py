@@ -23,17 +23,14 @@ from .access.grants import Grants, narrowed
 from .feeds.response import asks_for_stream, send_empty_stream
 from .feeds.streams import EventStreams
 from .requests.authorizer import WRITING, Authorizer, Right
-from .requests.body import OVERDRAFTS
-from .requests.call import RouteCall
-from .requests.exchange import AnyExchange
+from .requests.call import OVERDRAFTS, AnyExchange, RouteCall
 from .requests.progress import showing_progress
 from .requests.table import Route, Routes, find_route
 from .routes.history import HistoryRoutes
 from .routes.leases import Leases
 from .routes.listening import Listening
 from .routes.operators import OperatorRoutes
-from .routes.publishing import Publishing
-from .routes.unleased import get_unleased
+from .routes.publishing import Publishing, get_unleased
 
 #: The seconds between interim responses to a large write.
 PROCESSING_INTERVAL = 0.5

@@ -23,8 +23,7 @@ from .._core.state.pages import pages_of
 from .._core.tasks.slices import SLICE, Steps, run_at_once, run_sliced
 from .codec import BadJSONError, Buffer, compact, decode, encode, nests_past
 from .limits import DEEPEST, Limits, past_limit
-from .long_json import WINDOW, LongJSON
-from .long_messages import LongMessage, TooManyItemsError
+from .long_json import WINDOW, LongJSON, LongMessage, TooManyItemsError
 
 __all__ = [
     "BadJSONError",

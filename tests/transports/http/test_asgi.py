@@ -17,7 +17,7 @@ from tests.transports.http.servers import connect_to_app
 from tests.transports.work import CHUNK, http_request, read_body, respond, send_part
 from trio_longpoll import ReplicaUnavailableError
 from trio_longpoll.transports.http import HTTPTransport, ReplicaMiddleware, Request, open_replica
-from trio_longpoll.transports.http._overrun import ALLOWED_BYTES
+from trio_longpoll.transports.http._asgi import ALLOWED_BYTES
 
 GET = Request("GET", "/")
 START = {"type": "http.response.start", "status": 200}

@@ -14,20 +14,18 @@ garbage collector, which stops the whole process.
 """
 
 from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
-from itertools import islice
+from itertools import chain, islice
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import attrs
 
 from ..tasks.slices import slices_of
-from .batch import NO_KEYS, Batch, Update
+from .batch import NO_KEYS, Batch, Update, kept_json
 from .log import Log
 from .pages import Page, PageCache
-from .size import size_of
-from .snapshots import format_id, parse_id
+from .snapshots import Timeline, format_id, parse_id
 from .sorted_keys import SortedKeys
-from .timeline import Timeline
 
 KEPT_REMOVALS = 500
 KEPT_EPOCHS = 32
@@ -303,3 +301,18 @@ def _rebuild(table: dict[str, Any]) -> None:
     items = table.copy()
     table.clear()
     table.update(items.items())
+
+
+def size_of(keys: Iterable[str], updates: Mapping[str, Update]) -> int:
+    """The size of those keys that exist."""
+    held = [key for key in keys if key in updates]
+    values = map(kept_json, map(updates.__getitem__, held))
+    return len("".join(held).encode()) + sum(map(len, filter(None, values)))
+
+
+def growth_of(
+    encoded: Mapping[str, bytes], remove: Iterable[str], updates: Mapping[str, Update]
+) -> int:
+    """By how many bytes a publish would change the size."""
+    added = len("".join(encoded).encode()) + sum(map(len, encoded.values()))
+    return added - size_of(chain(encoded, remove), updates)

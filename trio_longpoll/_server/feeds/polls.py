@@ -9,7 +9,7 @@ import random
 
 import trio
 
-from ..requests.exchange import AnyExchange
+from ..requests.call import AnyExchange
 from .feed import Delivery, Feed, ignore
 from .response import BatchResponse
 

@@ -14,6 +14,7 @@ from contextlib import asynccontextmanager
 
 import trio
 
+from ..._core.errors import LongPollError
 from ..._core.state.batch import Batch
 from ..._core.tasks.nursery import open_hidden_nursery
 from ..._core.tasks.timers import Deadline
@@ -21,6 +22,7 @@ from ..._http.exchange import Exchange
 from ..._http.sockets.network import current_network
 from ..._wire import events
 from ..._wire.messages import SILENT_HEARTBEATS
+from ..requests.call import AnyExchange
 from .feed import Feed, Feeds
 from .frames import Frame, frame_nowait, make_frame
 
@@ -171,3 +173,33 @@ class Stream:
         step = HEARTBEAT_SLACK * self._streams.heartbeat
         due = self.wire.reactor.clock() + self._streams.heartbeat + step / 2
         self._heartbeat.set(min(due - due % step, self._silent_at))
+
+
+async def run_attached(exchange: AnyExchange, feed: Feed, heartbeat: float) -> None:
+    """Send batches and heartbeats, until the subscription ends or the caller goes."""
+    async with open_hidden_nursery() as nursery:
+        nursery.start_soon(_end_when_gone, exchange, feed, name="notice a stream's departure")
+        try:
+            while True:
+                next_heartbeat = trio.current_time() + heartbeat
+                while trio.current_time() < next_heartbeat:
+                    await _send_next_batch(exchange, feed, next_heartbeat)
+                exchange.write(feed.heartbeat())
+                await exchange.flush()
+        except (LongPollError, trio.ClosedResourceError):
+            exchange.write(events.SHUTDOWN)
+        await exchange.finish()
+
+
+async def _send_next_batch(exchange: AnyExchange, feed: Feed, deadline: float) -> None:
+    if (delivery := await feed.receive(deadline)) is not None:
+        # The batch is held until it is sent, so that others which are due the same find its frame.
+        batch, fields = delivery
+        frame = frame_nowait(batch) or await make_frame(batch)
+        exchange.write(*(frame.as_event(fields) if fields else frame.event))
+        await exchange.flush()
+
+
+async def _end_when_gone(exchange: AnyExchange, feed: Feed) -> None:
+    await exchange.wait_gone()
+    feed.subscription.close(trio.BrokenResourceError("the caller has gone"))

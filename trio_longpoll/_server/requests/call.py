@@ -1,22 +1,23 @@
 """A request as the routes see it, whichever server it came through."""
 
-from collections.abc import Mapping
-from typing import TypeVar
+import math
+from collections.abc import Collection, Iterable, Mapping
+from itertools import chain
+from typing import Protocol, TypeVar
 from urllib.parse import parse_qs, unquote_to_bytes
 
 import trio
 
-from ..._core.tasks.slices import take_turn
+from ..._core.tasks.slices import SLICE, in_slices, take_turn
+from ..._core.tasks.timers import STALL_SECONDS
 from ..._http.budget import FREE_BYTES, BodyBudget, Claim
 from ..._http.messages.heads import Headers
 from ..._http.messages.refusal import Refusal
 from ..._http.sockets.wire import Bytes
-from ..._wire.limits import Limits, past_limit
+from ..._wire.limits import MIB, Limits, past_limit
 from ..._wire.messages import JSON, PROGRESS_OPTION
 from ..._wire.values import BadJSONError, TooManyItemsError, decode, decode_sliced, encode
 from ..access.callers import NOBODY, Caller
-from .body import BYTES_PER_SECOND_OF_YIELDING, read_body
-from .exchange import AnyExchange
 
 T = TypeVar("T")
 
@@ -25,6 +26,27 @@ T = TypeVar("T")
 WHOLE_BYTES = 256 * 1024
 
 ALWAYS: Headers = ((b"cache-control", b"no-store"), (b"x-content-type-options", b"nosniff"))
+
+
+class AnyExchange(Protocol):
+    """One request and its response. ``_http.exchange.Exchange`` says what each part does."""
+
+    method: str
+    path: bytes
+    query: bytes
+    headers: Headers
+    started: bool
+
+    @property
+    def body_received(self) -> bool: ...
+    async def receive_chunk(self) -> bytes: ...
+    async def wait_gone(self) -> None: ...
+    async def inform(self, status: int) -> None: ...
+    async def respond(self, status: int, headers: Headers, *parts: Bytes) -> None: ...
+    def start(self, status: int, headers: Headers, *, until_close: bool = ...) -> None: ...
+    def write(self, *parts: Bytes) -> None: ...
+    async def flush(self) -> None: ...
+    async def finish(self) -> None: ...
 
 
 class RouteCall:
@@ -142,3 +164,92 @@ class RouteCall:
     async def refuse(self, refusal: Refusal) -> None:
         headers = [*refusal.headers, *self.response_headers]
         await self.exchange.respond(refusal.status, headers, refusal.body)
+
+
+#: How many requests may read on when the budget is spent. If only one could, a slow sender in that
+#: place would hold up every other.
+OVERDRAFTS = 2
+
+#: Shorter bodies go first, but a body lets others overtake it for only a second per this many
+#: bytes of its length, so none starves.
+BYTES_PER_SECOND_OF_YIELDING = 4 * MIB
+
+#: A request that reads on past the budget keeps others waiting. It is refused if it sends fewer
+#: bytes than this in a second, and under half of what one of those others has been sending.
+SLOW_BYTES = MIB
+
+
+async def read_body(
+    exchange: AnyExchange, limits: Limits, budget: BodyBudget, claim: Claim
+) -> bytes:
+    """Read a body of any length, charging it to a claim."""
+    chunks = []
+    size = 0
+    with trio.CancelScope() as claim.reading, trio.move_on_after(limits.request_timeout) as timer:
+        while chunk := await exchange.receive_chunk():
+            chunks.append(chunk)
+            size += len(chunk)
+            if size > limits.max_request_bytes:
+                raise past_limit(f"the body has {size} bytes or more", "max_request_bytes", limits)
+            if not budget.grow(claim, size):
+                most = limits.max_queued_requests
+                # A request that has been let into the queue once is never refused.
+                if claim.granted is None and most is not None and len(budget.waiting) >= most:
+                    raise _queue_is_full(limits)
+                # The wait for room is not the caller's fault, so its clock stops meanwhile.
+                left = timer.deadline - trio.current_time()
+                timer.deadline = math.inf
+                rate = size / max(limits.request_timeout - left, 1e-3)
+                await _wait_for_room(budget, claim, size, rate)
+                timer.deadline = trio.current_time() + left
+        return b"".join(chunks)
+    if claim.reading.cancel_called:
+        raise Refusal(
+            408,
+            "the body came too slowly while others waited for its memory (max_buffered_bytes); "
+            "send it again later, or in smaller publishes",
+        )
+    raise Refusal(408, f"the body took longer than {limits.request_timeout:g} s (request_timeout)")
+
+
+async def _wait_for_room(budget: BodyBudget, claim: Claim, size: int, rate: float) -> None:
+    """``rate`` is the bytes a second at which this request's body has been coming."""
+    granted = budget.enqueue(claim, size)
+    while not granted.is_set():
+        before = {each: each.held for each in budget.overdrawn}
+        with trio.move_on_after(1) as second:
+            await granted.wait()
+        if not granted.is_set() and trio.current_time() < second.deadline + STALL_SECONDS:
+            for each, held in before.items():
+                if each.reading and each.held - held < min(SLOW_BYTES, rate / 2):
+                    each.reading.cancel()
+
+
+def _queue_is_full(limits: Limits) -> Refusal:
+    what = (
+        f"large requests fill the {limits.max_buffered_bytes} bytes of max_buffered_bytes, "
+        "and one more would have to wait"
+    )
+    error = past_limit(what, "max_queued_requests", limits)
+    return Refusal(503, f"{error}; try again later", [(b"retry-after", b"1")], code="limit")
+
+
+async def check_keys(keys: Collection[str], limits: Limits, prefixes: Collection[str] = ()) -> None:
+    """Check their number and their lengths. No checkpoint unless there are many."""
+    count = len(keys) + len(prefixes)
+    if count > limits.max_keys:
+        raise past_limit(f"the request names {count} keys", "max_keys", limits)
+    if "" in keys:
+        raise Refusal(400, "a key must not be empty")
+    if count <= SLICE:
+        _check_lengths(chain(keys, prefixes) if prefixes else keys, limits)
+        return
+    async for part in in_slices(chain(keys, prefixes)):
+        _check_lengths(part, limits)
+
+
+def _check_lengths(keys: Iterable[str], limits: Limits) -> None:
+    surely_short = limits.max_key_bytes // 4  # No character takes more than four bytes.
+    for key in keys:
+        if len(key) > surely_short and (size := len(key.encode())) > limits.max_key_bytes:
+            raise past_limit(f"key {key[:60]!r}... has {size} bytes", "max_key_bytes", limits)

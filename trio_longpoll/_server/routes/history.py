@@ -10,8 +10,7 @@ from ..._routing.operating.changes import summary_of, undo_of
 from ..._wire.limits import Limits
 from ..._wire.messages import EntryMessage, HistoryMessage, Published, RollbackRequest
 from ..access.callers import Forbidden
-from ..requests.call import RouteCall
-from ..requests.keys import check_keys
+from ..requests.call import RouteCall, check_keys
 from .publishing import Publishing, author_of, checked_message
 
 

@@ -23,14 +23,12 @@ from ..._wire.messages import (
     FeedChange,
     ListenRequest,
 )
-from ..feeds.attached import run_attached
 from ..feeds.feed import CATCH_UP_SECONDS, Delivery, Feed, Feeds, behind, ignore, wait_due
 from ..feeds.frames import frame_nowait
 from ..feeds.polls import wait_and_answer
 from ..feeds.response import BatchResponse, asks_for_stream
-from ..feeds.streams import EventStreams, Stream
-from ..requests.call import RouteCall
-from ..requests.keys import check_keys
+from ..feeds.streams import EventStreams, Stream, run_attached
+from ..requests.call import RouteCall, check_keys
 
 LONGEST_WAIT = 600.0
 

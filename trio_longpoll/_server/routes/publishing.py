@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Awaitable, Iterable, Mapping
+from contextlib import nullcontext
+from functools import partial
 from itertools import chain
 
 from msgspec import Raw, Struct
@@ -9,19 +11,20 @@ from msgspec import Raw, Struct
 from ..._core.arguments import LONGEST_MESSAGE, check_message
 from ..._core.backend import Backend
 from ..._core.errors import ConflictError
-from ..._core.listening.topics import Name
+from ..._core.listening.topics import Name, names_of
 from ..._core.publish import Publish
 from ..._core.state.batch import Update
-from ..._core.state.size import growth_of
+from ..._core.state.changes import growth_of
 from ..._core.tasks.slices import in_slices
 from ..._http.messages.heads import Headers
 from ..._http.messages.refusal import Refusal
 from ..._wire.limits import Limits, past_limit
-from ..._wire.messages import JSON, Published
+from ..._wire.messages import JSON, Names, Published
 from ..._wire.values import json_of, receive_values
-from ..feeds.response import STALE_HEADERS
-from ..requests.call import RouteCall
-from ..requests.keys import check_keys
+from ..feeds.frames import make_frame
+from ..feeds.response import PROGRESS_INTERVAL, STALE_HEADERS
+from ..requests.call import RouteCall, check_keys
+from ..requests.progress import showing_progress
 
 _find_tags = re.compile(r'(W/)?"([^"]*)"|([^\s,"]+)').findall
 
@@ -183,3 +186,18 @@ def _etag(snapshot_id: str) -> Headers:
 def _precondition_failed(key: str) -> Refusal:
     detail = f"key {key!r} does not meet If-Match or If-None-Match; get it again for its ETag"
     return Refusal(412, detail, code="conflict", keys=[key])
+
+
+async def get_unleased(backend: Backend, limits: Limits, call: RouteCall) -> None:
+    names = await call.read(Names)
+    await check_keys(names.keys, limits, names.prefixes)
+    await call.caller.check_read(names.keys, names.prefixes)
+    backend.hub.guard.check()
+    asks = call.wants_progress()
+    give_sign = partial(call.exchange.inform, 102)
+    async with showing_progress(give_sign, PROGRESS_INTERVAL) if asks else nullcontext():
+        frame = await make_frame(await backend.get_unleased(names_of(names.keys, names.prefixes)))
+    # A relay has asked its source, which can take long, and the grant may have changed meanwhile.
+    await call.caller.check_read(names.keys, names.prefixes)
+    stale = () if backend.hub.freshness.reason is None else STALE_HEADERS
+    await call.respond(200, JSON, *frame.as_json({}), b"\n", headers=stale)

@@ -8,7 +8,6 @@ from typing import Any
 import trio
 
 from ..._core.tasks.nursery import open_hidden_nursery
-from ._asyncio_apps import advice_for
 from ._names import App, Message
 
 logger = logging.getLogger("trio_longpoll.replica")
@@ -82,3 +81,28 @@ class Lifespan:
             raise RuntimeError(f"the app sent {message['type']!r} during its {self._phase}")
         self._supported = True
         self._answered.set()
+
+
+ADVICE = (
+    "; the app needs asyncio, and open_replica runs it on trio. Wrap it in ReplicaMiddleware, "
+    "serve that with an asyncio server such as uvicorn, and list it with register"
+)
+
+#: What asyncio says when it has no loop, and what trio says when a task awaits one of asyncio's.
+_SIGNS = ("no running event loop", "no current event loop", "unrecognized yield message")
+
+
+def advice_for(failure: BaseException | str | None) -> str:
+    """What to append to the report of an app's failure. It is empty unless asyncio is the cause."""
+    waiting, seen = [failure], set()
+    while waiting:
+        if (each := waiting.pop()) is None or id(each) in seen:
+            continue
+        seen.add(id(each))
+        if isinstance(each, str | RuntimeError | TypeError) and any(s in str(each) for s in _SIGNS):
+            return ADVICE
+        if isinstance(each, BaseException):
+            waiting += (each.__cause__, each.__context__)
+        if isinstance(each, BaseExceptionGroup):
+            waiting += each.exceptions
+    return ""

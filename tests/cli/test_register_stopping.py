@@ -11,7 +11,7 @@ from trio_longpoll import Access, Replica, open_client, open_router
 from trio_longpoll._cli.flags import parse_arguments
 from trio_longpoll._cli.registering import _drain
 from trio_longpoll._cli.sidecar.listing import Checker, ServerListing
-from trio_longpoll._core.leases.lease import Holding, Lease
+from trio_longpoll._core.leases.lease import Lease, LeaseKeeper
 from trio_longpoll._core.source import backend_of
 from trio_longpoll._core.tasks.nursery import open_hidden_nursery
 from trio_longpoll._routing.operating.reports import fingerprint
@@ -119,7 +119,7 @@ async def test_a_router_whose_report_expires_is_still_waited_for(state):
     backend = backend_of(state.host)
     async with open_listed(state) as stop:
         lease_id, _ = await backend.grant(5)
-        await state.host.publish({REPORT: USING}, lease=Lease(Holding(lease_id, 5)))
+        await state.host.publish({REPORT: USING}, lease=Lease(LeaseKeeper(lease_id, 5)))
         assert await stop() == pytest.approx(WHOLE, abs=0.2)
 
 

@@ -188,7 +188,7 @@ async def test_a_bug_of_our_own_comes_out_and_is_not_retried(server, network, mo
     def broken(*arguments):
         raise ValueError("our own bug")
 
-    monkeypatch.setattr(writer, "mirror_sliced", broken)
+    monkeypatch.setattr(writer, "mirror", broken)
     with pytest.raises(ValueError, match="our own bug"):
         async with open_client(server.url, mode=mode):
             await trio.sleep(60)

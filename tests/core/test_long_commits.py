@@ -10,7 +10,7 @@ import trio.testing
 
 from tests.support.batches import apply, is_idle, values
 from trio_longpoll import Batch, ConflictError, Update, open_host
-from trio_longpoll._core.listening.mirror import mirror_sliced
+from trio_longpoll._core.listening.mirror import mirror
 from trio_longpoll._core.listening.topics import Name
 from trio_longpoll._core.publish import Publish
 from trio_longpoll._core.source import backend_of
@@ -73,8 +73,8 @@ async def test_no_step_of_long_work_is_a_tenth_of_it(host, monkeypatch):
     for work in [
         partial(backend.publish, Publish(many(1, 3000), [], lease_id, {})),
         partial(backend.revoke, lease_id),
-        partial(mirror_sliced, backend.hub, whole_state(many(1, 3000), "other-1")),
-        partial(mirror_sliced, backend.hub, whole_state(many(1, 1500), "another-1")),
+        partial(mirror, backend.hub, whole_state(many(1, 3000), "other-1")),
+        partial(mirror, backend.hub, whole_state(many(1, 1500), "another-1")),
     ]:
         assert await LongestStep().measure(work) < 0.1
 
@@ -124,7 +124,7 @@ async def test_history_that_is_lost_after_cursors_were_compared_gives_a_reset(
     cursor = host.notify_changed(many(1, 300))
     # The first slice is not compared early, so it has no cursors that would show the loss.
     subscription = subscribe_in_slices(many(cursor, 300) | many(None, 64))
-    await mirror_sliced(backend_of(host).hub, whole_state(many(1, 300), "other-1"))
+    await mirror(backend_of(host).hub, whole_state(many(1, 300), "other-1"))
     batch = subscription.take()
     assert batch.reset and {update.snapshot_id for update in batch.changed.values()} == {"other-1"}
     assert len(batch.changed) == 300

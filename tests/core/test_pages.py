@@ -8,7 +8,8 @@ from trio_longpoll._core.listening.topics import Name
 from trio_longpoll._core.source import backend_of
 from trio_longpoll._core.state.changes import growth_of
 from trio_longpoll._core.state.sorted_keys import RUN_LENGTH
-from trio_longpoll._wire.values import decode, encode_changed_nowait, encode_value
+from trio_longpoll._core.tasks.slices import run_at_once
+from trio_longpoll._wire.values import decode, encode_changed, encode_value
 
 
 @pytest.fixture
@@ -19,7 +20,7 @@ def first_sync(host):
         names = [*(Name(key, False) for key in keys), *(Name(each, True) for each in prefixes)]
         with backend_of(host).listen(dict.fromkeys(names).items(), remote=True) as listener:
             batch = listener.receive_nowait()
-        return batch, encode_changed_nowait(batch.changed)
+        return batch, run_at_once(encode_changed(batch.changed))
 
     return take
 
@@ -88,5 +89,7 @@ async def test_a_caller_that_missed_most_of_a_large_prefix_gets_its_pages(
     batch = backend_of(host).listen([(Name("p/", True), cursor)], remote=True).receive_nowait()
     assert (batch.reset, batch.removed, bool(batch.complete)) == (False, {"p/gone"}, whole)
     assert len(batch.changed) == (10_000 if whole else rewritten)
-    shared = {*map(id, encode_changed_nowait(batch.changed))} & {*map(id, first_sync("p/")[1])}
+    shared = {*map(id, run_at_once(encode_changed(batch.changed)))} & {
+        *map(id, first_sync("p/")[1])
+    }
     assert (len(shared) > 10) == whole

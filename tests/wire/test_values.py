@@ -14,6 +14,7 @@ from trio_longpoll import LimitError, Limits
 from trio_longpoll._core.publish import Publish
 from trio_longpoll._core.source import backend_of
 from trio_longpoll._core.state.batch import kept_json
+from trio_longpoll._core.tasks.slices import run_sliced
 from trio_longpoll._wire.long_json import WINDOW
 from trio_longpoll._wire.values import (
     BadJSONError,
@@ -159,6 +160,6 @@ async def test_a_served_host_encodes_each_value_once_and_an_unserved_one_never(h
     await backend_of(host).publish(Publish.of_json({"json": b"[2]"}, [], None, {}))
     value.append("too late")
     changed = (await host.get(prefixes=[""])).changed
-    sent = decode(b"".join(await encode_changed(changed)))
+    sent = decode(b"".join(await run_sliced(encode_changed(changed))))
     assert [sent[key]["value"] for key in ("before", "object", "json")] == [0, [1], [2]]
     assert encoded == ["before", "object"]

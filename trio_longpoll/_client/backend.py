@@ -5,6 +5,7 @@ from typing import TypeVar
 from urllib.parse import quote, urlencode
 
 import trio
+from msgspec import Raw
 
 from .._core.backend import Backend, Encode
 from .._core.errors import AuthError, SourceUnavailableError
@@ -63,10 +64,9 @@ class ClientBackend(Backend):
 
     async def get_unleased(self, names: list[Name]) -> Batch:
         # The mirror does not know of leases, so even a relay has to ask.
-        body = encode(Names.of(names))
+        body, most = encode(Names.of(names)), self._max_batch_bytes
         reply = await self._servers.request(
-            lambda server, turn: server.get_unleased(turn, body, self._max_batch_bytes),
-            repeatable=True,
+            lambda server, turn: server.get_unleased(turn, body, most), repeatable=True
         )
         try:
             return (await decode_batch(reply, keep_bytes=True)).batch
@@ -158,22 +158,12 @@ class ClientBackend(Backend):
 
 async def _encode_publish(publish: Publish, encoded: Mapping[str, bytes]) -> bytes:
     """The body of a publish. Its values are JSON already, and are not encoded again."""
-    members: list[bytes] = []
+    values: dict[str, Raw] = {}
     async for part in in_slices(encoded.items()):
-        # Joining takes time for each piece, so the pieces of a slice are joined within it.
-        pieces: list[bytes] = []
-        for key, json in part:
-            pieces += (b",", encode(key), b":", json)
-        members += (b",", b"".join(pieces[1:]))
+        values |= {key: Raw(json) for key, json in part}
     remove, expect = list(publish.remove) or None, dict(publish.expect) or None
-    others = encode(
-        PublishRequest(
-            remove=remove, lease=publish.lease_id, expect=expect, message=publish.message
-        )
-    )
-    if not members:
-        return others
-    return b"".join([b'{"set":{', *members[1:], b"}" if others == b"{}" else b"},", others[1:]])
+    message = publish.message or None
+    return encode(PublishRequest(values or None, remove, publish.lease_id, expect, message))
 
 
 def _with_query(path: str, **fields: object) -> str:

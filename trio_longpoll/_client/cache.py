@@ -22,12 +22,12 @@ from msgspec import Struct
 from .._core.errors import LimitError
 from .._core.listening.hub import Hub
 from .._core.listening.last_good import LastGood
-from .._core.listening.mirror import mirror_sliced
+from .._core.listening.mirror import mirror
 from .._core.listening.topics import names_of
 from .._core.state.batch import NO_KEYS, Batch, Update
 from .._core.state.snapshots import parse_id
-from .._core.tasks.slices import in_slices
-from .._wire.batches import Entry, updates_of
+from .._core.tasks.slices import in_slices, run_sliced
+from .._wire.batches import RawUpdate, updates_of
 from .._wire.messages import Names
 from .._wire.values import BadJSONError, decode, decode_sliced, encode, encode_changed
 from .interest import Interest
@@ -59,7 +59,7 @@ class CacheBody(Struct):
     snapshot_id: str
     keys: list[str]
     prefixes: list[str]
-    state: dict[str, Entry]
+    state: dict[str, RawUpdate]
     #: Version 1 lacks this.
     last_good: list[GoodValue] | None = None
 
@@ -87,7 +87,7 @@ async def encode_body(saved: Saved) -> list[bytes | memoryview]:
             "last_good": saved.last_good,
         }
     )
-    return [start[:-1], b',"state":', *await encode_changed(saved.state), b"}"]
+    return [start[:-1], b',"state":', *await run_sliced(encode_changed(saved.state)), b"}"]
 
 
 def frame(body: list[bytes | memoryview]) -> list[bytes | memoryview]:
@@ -153,7 +153,7 @@ class Cache:
         except BadCacheError as error:
             await trio.to_thread.run_sync(self._set_aside, error)
             return
-        await mirror_sliced(self._hub, Batch(saved.state, NO_KEYS, saved.snapshot_id))
+        await mirror(self._hub, Batch(saved.state, NO_KEYS, saved.snapshot_id))
         with suppress(OSError):
             age = time.time() - (await trio.Path(self._path).stat()).st_mtime
             self._hub.freshness.mark_stale(self._hub.freshness.reason or "", max(0, age))

@@ -66,12 +66,8 @@ class RemoteServer:
 
     async def call(self, turn: Turn, method: str, path: str, body: bytes, type: type[T]) -> T:
         """Make one attempt at a request, and return its reply or raise what its answer means."""
-        connection = await self._connect(turn)
-        headers = [(b"connection", PROGRESS_OPTION)] if len(body) > LARGE_REQUEST_BYTES else []
-        with await self.send(connection, method, path, body, *headers) as response:
-            if response.status != 200:
-                raise await read_error(self.pool.endpoint, response)
-            reply = await response.read(MAX_REPLY_BYTES)
+        is_slow = len(body) > LARGE_REQUEST_BYTES
+        reply = await self._attempt(turn, method, path, body, MAX_REPLY_BYTES, is_slow)
         try:
             return decode(reply, type)
         except (BadJSONError, LimitError) as error:
@@ -79,22 +75,21 @@ class RemoteServer:
 
     async def get_unleased(self, turn: Turn, body: bytes, max_bytes: int) -> bytes:
         """Make one attempt to get a batch without the leased keys, and return it undecoded."""
-        connection = await self._connect(turn)
-        progress = (b"connection", PROGRESS_OPTION)
-        with await self.send(connection, "POST", "/v1/unleased", body, progress) as response:
+        try:
+            return await self._attempt(turn, "POST", "/v1/unleased", body, max_bytes, True)
+        except ResponseTooLargeError:
+            raise batch_too_large(max_bytes) from None
+
+    async def _attempt(
+        self, turn: Turn, method: str, path: str, body: bytes, max_bytes: int, is_slow: bool
+    ) -> bytes:
+        connection = await self.pool.connect()
+        connection.on_progress, turn.sent = turn.note_progress, True
+        headers = [(b"connection", PROGRESS_OPTION)] if is_slow else []
+        with await self.send(connection, method, path, body, *headers) as response:
             if response.status != 200:
                 raise await read_error(self.pool.endpoint, response)
-            try:
-                return await response.read(max_bytes)
-            except ResponseTooLargeError:
-                raise batch_too_large(max_bytes) from None
-
-    async def _connect(self, turn: Turn) -> Connection:
-        """A connection for a request that is sent at once. Its progress extends the turn."""
-        connection = await self.pool.connect()
-        connection.on_progress = turn.note_progress
-        turn.sent = True
-        return connection
+            return await response.read(max_bytes)
 
     async def probe(self, after: str | None = None, *, current: bool = False) -> bool:
         """Whether it could carry a feed now. It is asked by a poll for no keys.

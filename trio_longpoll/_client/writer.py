@@ -6,7 +6,7 @@ import trio
 
 from .._core.errors import SourceUnavailableError
 from .._core.listening.hub import Hub
-from .._core.listening.mirror import mirror_sliced
+from .._core.listening.mirror import mirror
 from .._core.state.snapshots import is_ahead
 from .._wire.batches import BatchMessage
 from .interest import Interest, Round
@@ -49,7 +49,7 @@ class MirrorWriter:
             if not batch.reset and is_ahead(hub.changes.snapshot_id, batch.snapshot_id):
                 raise SourceUnavailableError("a server sent a state older than the one before")
             tick = hub.changes.tick
-            await mirror_sliced(hub, batch, message.history)
+            await mirror(hub, batch, message.history)
             if hub.last_good is not None and batch.removed and not batch.reset:
                 hub.last_good.forget(batch.removed)  # Someone meant these to go.
             interest.barrier.note_batch()

@@ -12,7 +12,7 @@ import trio
 
 from .errors import ConflictError, LeaseLostError, LongPollError
 from .history import History, Journal, Query, forgotten, no_history
-from .leases.lease import Holding, Lease
+from .leases.lease import Lease, LeaseKeeper
 from .listening.hub import Hub
 from .listening.listener import Listener
 from .listening.subscription import Subscription
@@ -48,7 +48,7 @@ class Backend(ABC):
 
     def __init__(self, name: str) -> None:
         self.hub = Hub(Guard(name))
-        self.held_leases: dict[str, Holding] = {}
+        self.held_leases: dict[str, LeaseKeeper] = {}
         #: The history, if it is kept in this process.
         self.journal: Journal | None = None
 
@@ -116,8 +116,8 @@ class Backend(ABC):
                 yield nursery
             finally:
                 self.hub.close()
-                for holding in self.held_leases.values():
-                    holding.lose()
+                for keeper in self.held_leases.values():
+                    keeper.lose()
         if self.hub.failure is not None and not self.hub.failure_raised:
             raise self.hub.failure
 
@@ -148,44 +148,44 @@ class Backend(ABC):
 
     def lease_ended(self, lease_id: str) -> None:
         """Tell a holder in this process at once, rather than at its next renewal."""
-        if (holding := self.held_leases.get(lease_id)) is not None:
-            holding.lose()
+        if (keeper := self.held_leases.get(lease_id)) is not None:
+            keeper.lose()
 
     def renew_leases_now(self) -> None:
-        for holding in self.held_leases.values():
-            holding.renew_now()
+        for keeper in self.held_leases.values():
+            keeper.renew_now()
 
     @asynccontextmanager
     async def hold_lease(self, ttl: float) -> AsyncIterator[Lease]:
         self.hub.guard.check()
         asked_at = trio.current_time()
-        holding = Holding(*await self.grant(ttl))
-        self.held_leases[holding.id] = holding
+        keeper = LeaseKeeper(*await self.grant(ttl))
+        self.held_leases[keeper.id] = keeper
         try:
             async with open_hidden_nursery() as nursery:
-                nursery.start_soon(self._keep_alive, holding, asked_at)
-                yield Lease(holding)
+                nursery.start_soon(self._keep_alive, keeper, asked_at)
+                yield Lease(keeper)
         finally:
-            del self.held_leases[holding.id]
-            holding.lose()
+            del self.held_leases[keeper.id]
+            keeper.lose()
             # A holder that timed out never chose to give its keys up, and may be about to write
             # them under a new lease. Revoking would tell everyone that it has removed them.
-            if not holding.timed_out and not self.hub.guard.closed:
-                await self._give_up(holding)
+            if not keeper.timed_out and not self.hub.guard.closed:
+                await self._give_up(keeper)
 
-    async def _keep_alive(self, holding: Holding, asked_at: float) -> None:
-        await holding.keep_alive(self.renew, asked_at, times_out=not self.expires_leases)
+    async def _keep_alive(self, keeper: LeaseKeeper, asked_at: float) -> None:
+        await keeper.keep_alive(self.renew, asked_at, times_out=not self.expires_leases)
         if not self.hub.guard.closed:
-            logger.warning("lease %s is lost, and its keys with it", holding.id)
+            logger.warning("lease %s is lost, and its keys with it", keeper.id)
 
-    async def _give_up(self, holding: Holding) -> None:
-        with trio.move_on_after(min(REVOKE_SECONDS, holding.ttl), shield=True):
+    async def _give_up(self, keeper: LeaseKeeper) -> None:
+        with trio.move_on_after(min(REVOKE_SECONDS, keeper.ttl), shield=True):
             try:
-                await self.revoke(holding.id)
+                await self.revoke(keeper.id)
             except LeaseLostError:
                 pass
             except LongPollError as error:
-                logger.warning("lease %s is left to expire: %s", holding.id, error)
+                logger.warning("lease %s is left to expire: %s", keeper.id, error)
 
 
 def check_expectations(

@@ -22,7 +22,7 @@ from .._wire.values import BadJSONError, encode_value
 from .access.grants import Grants, narrowed
 from .feeds.response import asks_for_stream, send_empty_stream
 from .feeds.streams import EventStreams
-from .requests.authorizer import WRITING, Authorizer, Right
+from .requests.authorizer import Authorizer, Right
 from .requests.call import OVERDRAFTS, AnyExchange, RouteCall
 from .requests.progress import showing_progress
 from .requests.table import Route, Routes, find_route
@@ -30,7 +30,7 @@ from .routes.history import HistoryRoutes
 from .routes.leases import Leases
 from .routes.listening import Listening
 from .routes.operators import OperatorRoutes
-from .routes.publishing import Publishing, get_unleased
+from .routes.publishing import Publishing
 
 #: The seconds between interim responses to a large write.
 PROCESSING_INTERVAL = 0.5
@@ -59,11 +59,10 @@ class StateAPI:
         self._authorizer = authorizer
         self._budget = BodyBudget(self.limits.max_buffered_bytes, OVERDRAFTS)
         heartbeat = check_seconds(heartbeat, "heartbeat")
-        self._listening = listening = Listening(backend, self.limits, heartbeat, streams)
+        self._listening = listening = Listening(backend, heartbeat, streams)
         publishing = Publishing(backend, self.limits)
-        leases = Leases(backend, self.limits)
-        history = HistoryRoutes(backend, self.limits, publishing)
-        unleased = partial(get_unleased, backend, self.limits)
+        leases = Leases(backend)
+        history = HistoryRoutes(backend, publishing)
         read, write = Right.READ_SOME, Right.WRITE_SOME
         self.routes: Routes = {
             b"/v1/listen": {
@@ -82,7 +81,7 @@ class StateAPI:
                 "DELETE": Route(write, history.forget),
             },
             b"/v1/rollback": {"POST": Route(write, history.rollback)},
-            b"/v1/unleased": {"POST": Route(read, unleased)},
+            b"/v1/unleased": {"POST": Route(read, publishing.get_unleased)},
             b"/v1/leases": {"POST": Route(write, leases.grant)},
             b"/v1/leases/*": {
                 "PUT": Route(write, leases.renew),
@@ -93,9 +92,8 @@ class StateAPI:
 
     def open(self) -> None:
         self.backend.serve(encode_value)
-        self._authorizer.check_grants(
-            self._authorizer.named.grants
-        )  # They may have changed since the start.
+        # The tokens may have been replaced since the server was made.
+        self._authorizer.check_grants(self._authorizer.named.grants)
         self._listening.open()
         self._authorizer.named.observers.append(self)
 
@@ -117,7 +115,7 @@ class StateAPI:
         try:
             route = find_route(self.routes, call)
             self._authorizer.check(call, route.right, self.backend)
-            writes = route.right in WRITING
+            writes = route.right is Right.WRITE_SOME
             if writes and call.wants_progress() and call.is_large():
                 async with showing_progress(partial(exchange.inform, 102), PROCESSING_INTERVAL):
                     await route.answer(call)

@@ -12,7 +12,7 @@ from msgspec import Meta, Raw, Struct
 
 from .._core.errors import LimitError
 from .._core.state.batch import Batch, Update, encoded_update
-from .._core.state.changes import History
+from .._core.state.changes import RemovalHistory
 from .._core.state.snapshots import parse_id
 from .._core.tasks.slices import in_slices, take_turn
 from .codec import BadJSONError, Buffer, decode
@@ -33,14 +33,14 @@ class BatchMessage:
     batch: Batch
     #: The number of the round that it answers, or 0.
     round: int = 0
-    history: History | None = None
+    history: RemovalHistory | None = None
     #: Whether the server is cut off from its own source; if it says so, for how long and why.
     stale: bool = False
     stale_seconds: float = 0.0
     stale_reason: str = ""
 
 
-class Entry(Struct, gc=False):
+class RawUpdate(Struct, gc=False):
     value: Raw
     snapshot_id: str
 
@@ -65,7 +65,7 @@ class _Fields(Struct):
 
 
 class _WithEntries(_Fields):
-    changed: dict[str, Entry] = {}
+    changed: dict[str, RawUpdate] = {}
 
 
 class _WithUpdates(_Fields):
@@ -96,7 +96,7 @@ async def decode_batch(data: Buffer, *, keep_bytes: bool = False) -> BatchMessag
     expired = fields.expired & removed
     batch = Batch(changed, removed, fields.snapshot_id, fields.reset, fields.complete, expired)
     told = fields.history
-    history = None if told is None else History(told.since, told.removed, told.earlier)
+    history = None if told is None else RemovalHistory(told.since, told.removed, told.earlier)
     return BatchMessage(
         batch, fields.round, history, fields.stale, fields.stale_seconds, fields.stale_reason
     )
@@ -119,7 +119,7 @@ async def _take_short_entries(data: Buffer, keep_bytes: bool) -> tuple[dict[str,
     while at < last and (cut := _ENTRY_END.search(data, min(at + PIECE, last), at + 2 * PIECE)):
         piece = b"".join((b"{", view[at : cut.end()], b"}"))
         try:
-            entries: Any = decode(piece, dict[str, Entry] if keep_bytes else dict[str, Update])
+            entries: Any = decode(piece, dict[str, RawUpdate] if keep_bytes else dict[str, Update])
         except BadJSONError:
             break
         changed |= await updates_of(entries, keep_bytes) if keep_bytes else entries
@@ -128,7 +128,7 @@ async def _take_short_entries(data: Buffer, keep_bytes: bool) -> tuple[dict[str,
     return changed, b"".join((view[: start.end()], view[at:])) if changed else data
 
 
-async def updates_of(entries: dict[str, Entry], keep_bytes: bool) -> dict[str, Update]:
+async def updates_of(entries: dict[str, RawUpdate], keep_bytes: bool) -> dict[str, Update]:
     """Check or decode the value of each entry. Raises BadJSONError and LimitError."""
     updates: dict[str, Update] = {}
     async for part in in_slices(entries.items()):

@@ -1,6 +1,6 @@
 """The bodies of requests and responses.
 
-Requests refuse unknown fields, since a misspelt one would else be ignored in silence. Responses
+Requests refuse unknown fields, since a misspelt one would otherwise be ignored. Responses
 allow them, so that later servers can add some.
 """
 
@@ -73,11 +73,11 @@ class FeedChange(Struct, forbid_unknown_fields=True, omit_defaults=True):
 
 
 class PublishRequest(Struct, forbid_unknown_fields=True, omit_defaults=True):
-    set: dict[str, Any] | None = None
+    set: dict[str, Raw] | None = None
     remove: list[str] | None = None
     lease: str | None = None
     expect: dict[str, str | None] | None = None
-    message: str = ""
+    message: str | None = None
 
 
 class RollbackRequest(Struct, forbid_unknown_fields=True):

@@ -32,7 +32,6 @@ __all__ = [
     "decode_sliced",
     "encode",
     "encode_changed",
-    "encode_changed_nowait",
     "encode_sliced",
     "encode_value",
     "json_of",
@@ -260,19 +259,11 @@ def json_of(key: str, update: Update) -> bytes:
     return json
 
 
-async def encode_changed(changed: Mapping[str, Update]) -> list[bytes | memoryview]:
+def encode_changed(changed: Mapping[str, Update]) -> Steps[list[bytes | memoryview]]:
     """Encode a batch's ``changed``, as the parts of a JSON object.
 
     Other batches share the parts, so send them one by one: joining them would make a copy.
     """
-    return await run_sliced(_encode_changed_steps(changed))
-
-
-def encode_changed_nowait(changed: Mapping[str, Update]) -> list[bytes | memoryview]:
-    return run_at_once(_encode_changed_steps(changed))
-
-
-def _encode_changed_steps(changed: Mapping[str, Update]) -> Steps[list[bytes | memoryview]]:
     parts: list[bytes | memoryview] = []
     effort = 0
     for page in pages_of(changed):

@@ -10,7 +10,8 @@ from tests.support.batches import values
 from trio_longpoll import ConflictError, StoreError, open_sqlite
 from trio_longpoll._core.publish import Publish
 from trio_longpoll._core.source import backend_of
-from trio_longpoll._core.state.changes import KEPT_EPOCHS, KEPT_REMOVALS
+from trio_longpoll._core.state.changes import KEPT_REMOVALS
+from trio_longpoll._core.state.snapshots import KEPT_EPOCHS
 
 SAMPLE = Path(__file__).with_name("format-1.sqlite")
 

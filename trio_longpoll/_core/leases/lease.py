@@ -12,7 +12,7 @@ from ..tasks.alarm import Alarm
 from ..tasks.backoff import Backoff
 
 
-class Holding:
+class LeaseKeeper:
     """Owns a holder's knowledge of its lease, and the timing of its renewals."""
 
     def __init__(self, lease_id: str, ttl: float) -> None:
@@ -66,8 +66,8 @@ class Holding:
 class Lease:
     """A claim that keeps keys alive while its holder lives, made by :meth:`Source.lease`."""
 
-    def __init__(self, holding: Holding) -> None:
-        self._holding = holding
+    def __init__(self, keeper: LeaseKeeper) -> None:
+        self._keeper = keeper
 
     def __repr__(self) -> str:
         return f"<trio_longpoll.Lease {self.id}, ttl={self.ttl}{', lost' if self.lost else ''}>"
@@ -75,18 +75,18 @@ class Lease:
     @property
     def id(self) -> str:
         """The lease's name on the wire."""
-        return self._holding.id
+        return self._keeper.id
 
     @property
     def ttl(self) -> float:
         """Seconds that the lease lasts without renewal, as granted; a store may raise it."""
-        return self._holding.ttl
+        return self._keeper.ttl
 
     @property
     def lost(self) -> bool:
         """Whether the lease has ended, or could not be renewed within its ``ttl``."""
-        return self._holding.lost.is_set()
+        return self._keeper.lost.is_set()
 
     async def wait_lost(self) -> None:
         """Wait until :attr:`lost` is true. Losing a lease cancels nothing by itself."""
-        await self._holding.lost.wait()
+        await self._keeper.lost.wait()

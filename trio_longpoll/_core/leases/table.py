@@ -40,7 +40,7 @@ class LeaseTable:
     """Owns which leases are alive, until when, and which keys belong to each."""
 
     def __init__(self) -> None:
-        self._grants: dict[str, LiveLease] = {}
+        self._leases: dict[str, LiveLease] = {}
         #: The lease of each key that has one. Others only read this.
         self.owners: dict[str, LiveLease] = {}
         # A renewal leaves the heap alone; an entry that comes up early is pushed back.
@@ -51,12 +51,12 @@ class LeaseTable:
         self._overdue_at = math.inf
 
     def __len__(self) -> int:
-        return len(self._grants)
+        return len(self._leases)
 
     def grant(self, ttl: float, lease_id: str | None = None) -> str:
         lease_id = lease_id or secrets.token_hex(12)
         deadline = self._now() + ttl
-        self._grants[lease_id] = LiveLease(ttl, deadline)
+        self._leases[lease_id] = LiveLease(ttl, deadline)
         heapq.heappush(self._deadlines, (deadline, lease_id))
         wake_at = self._next_look()
         self._overdue_at = min(self._overdue_at, wake_at + SLACK)
@@ -64,34 +64,34 @@ class LeaseTable:
         return lease_id
 
     def find(self, lease_id: str) -> LiveLease:
-        if lease_id not in self._grants:
+        if lease_id not in self._leases:
             raise lease_lost(lease_id)
-        return self._grants[lease_id]
+        return self._leases[lease_id]
 
     def renew(self, lease_id: str) -> float:
-        grant = self.find(lease_id)
-        grant.deadline = self._now() + grant.ttl
-        grant.extended = False
-        return grant.ttl
+        lease = self.find(lease_id)
+        lease.deadline = self._now() + lease.ttl
+        lease.extended = False
+        return lease.ttl
 
     def end(self, lease_id: str) -> set[str]:
         """End a lease, and return its keys. The caller assigns them to none as it removes them."""
-        grant = self.find(lease_id)
-        keys, grant.keys = grant.keys, set()
-        del self._grants[lease_id]
-        if len(self._deadlines) > 2 * len(self._grants) + 64:
-            self._deadlines = sorted((grant.deadline, id) for id, grant in self._grants.items())
+        lease = self.find(lease_id)
+        keys, lease.keys = lease.keys, set()
+        del self._leases[lease_id]
+        if len(self._deadlines) > 2 * len(self._leases) + 64:
+            self._deadlines = sorted((lease.deadline, id) for id, lease in self._leases.items())
         return keys
 
     def assign(self, keys: Iterable[str], lease_id: str | None) -> None:
         """Make keys belong to a lease, or to none."""
         owners = self.owners
         if lease_id is not None:
-            grant = self._grants[lease_id]
-            taken = dict.fromkeys((key for key in keys if key not in grant.keys), grant)
+            lease = self._leases[lease_id]
+            taken = dict.fromkeys((key for key in keys if key not in lease.keys), lease)
             self.assign(taken, None)
             owners |= taken
-            grant.keys.update(taken)
+            lease.keys.update(taken)
         elif owners:
             for key in keys:
                 if key in owners:
@@ -106,10 +106,10 @@ class LeaseTable:
             self._overdue_at = trio.current_time() + SLACK
             while self._deadlines and self._has_passed(self._deadlines[0][0]):
                 _, lease_id = heapq.heappop(self._deadlines)
-                if (grant := self._grants.get(lease_id)) is not None:
-                    if self._has_passed(grant.deadline):
+                if (lease := self._leases.get(lease_id)) is not None:
+                    if self._has_passed(lease.deadline):
                         return lease_id
-                    heapq.heappush(self._deadlines, (grant.deadline, lease_id))
+                    heapq.heappush(self._deadlines, (lease.deadline, lease_id))
             wake_at = self._next_look()
             self._overdue_at = wake_at + SLACK
             await self._alarm.sleep_until(wake_at)
@@ -141,7 +141,7 @@ class LeaseTable:
 
         Each gets this once for each renewal, so that stall after stall keeps no dead holder's keys.
         """
-        for grant in self._grants.values():
-            if stall > grant.ttl / 3 and not grant.extended:
-                grant.deadline = now + grant.ttl
-                grant.extended = True
+        for lease in self._leases.values():
+            if stall > lease.ttl / 3 and not lease.extended:
+                lease.deadline = now + lease.ttl
+                lease.extended = True

@@ -7,7 +7,7 @@ import attrs
 import trio
 
 from ..state.batch import Batch, Update, kept_json
-from ..state.changes import ChangeSet, History
+from ..state.changes import ChangeSet, RemovalHistory
 from ..state.snapshots import parse_id
 from ..state.sorted_keys import sort_steps
 from ..tasks.slices import Steps, is_long, run_at_once, run_sliced, slices_of
@@ -29,22 +29,14 @@ class Differences:
 
 
 @trio.lowlevel.enable_ki_protection
-def mirror(hub: Hub, batch: Batch, history: History | None = None) -> None:
+async def mirror(hub: Hub, batch: Batch, history: RemovalHistory | None = None) -> None:
     """Apply a batch from elsewhere, keeping its snapshot ids. Listeners get real differences only.
 
     Keys under ``batch.complete`` that the batch lacks are removed. A first batch or a reset starts
     the hub's history anew: older cursors are served only as far as ``history`` allows.
-    """
-    hub.finish_commit()
-    differences = run_at_once(_compare(hub.changes, batch))
-    run_at_once(_apply(hub, batch, history, differences))
 
-
-@trio.lowlevel.enable_ki_protection
-async def mirror_sliced(hub: Hub, batch: Batch, history: History | None = None) -> None:
-    """Like ``mirror``, but in slices if there is much to do. No one else may write meanwhile.
-
-    If it raises ``Cancelled``, nothing was applied. No checkpoint follows the end of the commit.
+    No one else may write meanwhile. If it raises ``Cancelled``, nothing was applied. No checkpoint
+    follows the end of the commit.
     """
     found = await run_sliced(_compare(hub.changes, batch))
     steps = _apply(hub, batch, history, found)
@@ -96,7 +88,9 @@ def _compare_values(changes: ChangeSet, batch: Batch) -> Steps[Differences]:
     return Differences(changed, relabeled)
 
 
-def _apply(hub: Hub, batch: Batch, history: History | None, found: Differences) -> Steps[None]:
+def _apply(
+    hub: Hub, batch: Batch, history: RemovalHistory | None, found: Differences
+) -> Steps[None]:
     changes = hub.changes
     restart = _restarts(changes, batch)
     is_resync = batch.reset and bool(changes.snapshot_id)

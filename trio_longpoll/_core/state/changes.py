@@ -28,7 +28,6 @@ from .snapshots import Timeline, format_id, parse_id
 from .sorted_keys import SortedKeys
 
 KEPT_REMOVALS = 500
-KEPT_EPOCHS = 32
 
 
 class Removal(NamedTuple):
@@ -47,7 +46,7 @@ class Dropped(NamedTuple):
 
 
 @attrs.frozen
-class History:
+class RemovalHistory:
     """What a copy of the state needs, beyond the keys, to serve the same cursors."""
 
     #: Every removal after this snapshot id is in ``removed``.
@@ -62,7 +61,7 @@ class ChangeSet(Timeline):
     """Owns the keys, their recent removals, and the snapshot id at which they stand."""
 
     def __init__(self) -> None:
-        super().__init__(KEPT_EPOCHS)
+        super().__init__()
         self.tick = 0
         #: The keys that exist. Others only read this.
         self.updates: dict[str, Update] = {}
@@ -154,7 +153,7 @@ class ChangeSet(Timeline):
             lapsed = gone if len(lapsed_keys) == len(removed) else frozenset(lapsed_keys)
         return Batch(MappingProxyType(changed), gone, self.snapshot_id, reset, complete, lapsed)
 
-    def history(self, keys: Iterable[str], prefixes: Iterable[str]) -> History:
+    def history(self, keys: Iterable[str], prefixes: Iterable[str]) -> RemovalHistory:
         removals = self._removals
         removed = [key for key in keys if key in removals]
         for prefix in prefixes:
@@ -164,7 +163,7 @@ class ChangeSet(Timeline):
                 removed += [key for key in under if key in removals]
             else:
                 removed += [key for key in removals if key.startswith(prefix)]
-        return History(
+        return RemovalHistory(
             since=format_id(self.epoch, self.horizon),
             removed={key: removals[key].snapshot_id for key in removed},
             earlier=self.earlier_ids(),
@@ -183,7 +182,7 @@ class ChangeSet(Timeline):
         super().restart_at(snapshot_id)
         self._log.loaded_at = min(self._log.loaded_at, self.position)
 
-    def learn(self, history: History, *, whole: bool) -> None:
+    def learn(self, history: RemovalHistory, *, whole: bool) -> None:
         """Take in how far back the keys that just arrived are known: all keys, if ``whole``."""
         since = parse_id(history.since)[1]
         self.horizon = since if whole else max(self.horizon, since)
@@ -230,7 +229,7 @@ class ChangeSet(Timeline):
             self._removals[key] = lapsed if key in expired else deliberate
 
     def learn_removals(self, removed: Iterable[tuple[str, str]]) -> None:
-        """Take in the ids at which keys were removed, as a ``History`` has them."""
+        """Take in the ids at which keys were removed, as a ``RemovalHistory`` has them."""
         ids = {key: snapshot_id for key, snapshot_id in removed if key not in self.updates}
         self._enter([key for key in ids if key not in self._removals])
         for key, snapshot_id in ids.items():

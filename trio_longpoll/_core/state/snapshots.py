@@ -8,6 +8,8 @@ was lost, to a restored backup for one.
 
 import secrets
 
+KEPT_EPOCHS = 32
+
 
 def new_epoch() -> str:
     return secrets.token_hex(6)
@@ -35,8 +37,7 @@ def is_ahead(snapshot_id: str, of: str) -> bool:
 class Timeline:
     """Owns the present snapshot id, and the ends of the epochs that led to it."""
 
-    def __init__(self, kept_epochs: int) -> None:
-        self._kept_epochs = kept_epochs
+    def __init__(self) -> None:
         #: Empty until the first call of ``move_to`` or ``restart_at``.
         self.snapshot_id = ""
         self.epoch = ""
@@ -78,5 +79,5 @@ class Timeline:
     def _add_earlier_epoch(self, last_id: str) -> None:
         epoch, end = parse_id(last_id)
         self._earlier_epochs[epoch] = max(end, self._earlier_epochs.get(epoch, 0))
-        if len(self._earlier_epochs) > self._kept_epochs:
+        if len(self._earlier_epochs) > KEPT_EPOCHS:
             del self._earlier_epochs[next(iter(self._earlier_epochs))]

@@ -1,6 +1,5 @@
 """Batches as bytes, put together from the values' stored JSON once for all who are due them."""
 
-import weakref
 from collections.abc import Mapping, Sequence
 
 import trio
@@ -10,7 +9,7 @@ from ..._core.state.sorted_keys import sort_steps
 from ..._core.tasks.slices import SLICE, Steps, run_at_once, run_sliced
 from ..._http.sockets.wire import Bytes
 from ..._wire.events import EVENT_END, event_start
-from ..._wire.values import encode, encode_changed, encode_changed_nowait
+from ..._wire.values import encode, encode_changed
 
 #: Parts that together are no longer than this are copied into one, which saves system calls.
 JOINED_BYTES = 65536
@@ -21,11 +20,11 @@ class Frame:
 
     __slots__ = ("_event_start", "_open_json", "event")
 
-    def __init__(self, batch: Batch, changed: Sequence[Bytes], rest: Sequence[Bytes]) -> None:
+    def __init__(self, batch: Batch, members: Sequence[Bytes]) -> None:
         start = b'{"snapshot_id":%b,"changed":' % encode(batch.snapshot_id)
         self._event_start = event_start(batch.snapshot_id)
         # The closing brace is left off, so that each caller's own fields can follow.
-        self._open_json = _joined([start, *changed, *rest])
+        self._open_json = _joined([start, *members])
         #: The batch as an event, with no further fields.
         self.event = self.as_event({})
 
@@ -40,57 +39,36 @@ class Frame:
         return _joined([self._event_start, *self.as_json(fields), EVENT_END])
 
 
-class _Entry:
-    """A batch's frame, or while that is being made the lock that its maker holds."""
-
-    __slots__ = ("frame", "making")
-
-    def __init__(self) -> None:
-        self.frame: Frame | None = None
-        self.making: trio.Lock | None = None
-
-
-# By the id of a batch, for as long as the batch lives. A batch cannot be hashed.
-_entries: dict[int, _Entry] = {}
+# A frame is kept among its batch's attributes, so that all who are due that batch find it.
 
 
 def frame_nowait(batch: Batch) -> Frame | None:
     """A batch's frame, unless it is so large that making it would hold up other callers."""
-    entry = _entries.get(id(batch)) or _new_entry(batch)
-    if entry.frame is None and len(batch.changed) + len(batch.removed) <= SLICE:
-        changed = encode_changed_nowait(batch.changed)
-        entry.frame = Frame(batch, changed, run_at_once(_encode_rest(batch)))
-    return entry.frame
+    frame: Frame | None = vars(batch).get("_frame")
+    if frame is None and len(batch.changed) + len(batch.removed) <= SLICE:
+        frame = run_at_once(_encode(batch))
+    return frame
 
 
 async def make_frame(batch: Batch) -> Frame:
     """A batch's frame, made in slices. If its maker is cancelled, the next caller takes over."""
-    entry = _entries.get(id(batch)) or _new_entry(batch)
-    if entry.frame is None:
-        entry.making = entry.making or trio.Lock()
-        async with entry.making:
-            if entry.frame is None:
-                changed = await encode_changed(batch.changed)
-                entry.frame = Frame(batch, changed, await run_sliced(_encode_rest(batch)))
-    return entry.frame
+    if (frame := vars(batch).get("_frame")) is None:
+        async with vars(batch).setdefault("_framing", trio.Lock()):
+            frame = vars(batch).get("_frame") or await run_sliced(_encode(batch))
+    return frame
 
 
-def _encode_rest(batch: Batch) -> Steps[list[Bytes]]:
-    """Encode the members that follow ``changed``."""
+def _encode(batch: Batch) -> Steps[Frame]:
+    changed = yield from encode_changed(batch.changed)
     removed = encode((yield from sort_steps(batch.removed))) if batch.removed else b"[]"
     flags = encode({"reset": batch.reset, "complete": batch.complete})[1:-1]
-    parts: list[Bytes] = [b',"removed":', removed, b"," + flags]
+    parts = [*changed, b',"removed":', removed, b"," + flags]
     if batch.expired is batch.removed and batch.expired:
         parts += (b',"expired":', removed)
     elif batch.expired:
         parts += (b',"expired":', encode((yield from sort_steps(batch.expired))))
-    return parts
-
-
-def _new_entry(batch: Batch) -> _Entry:
-    entry = _entries[id(batch)] = _Entry()
-    weakref.finalize(batch, _entries.pop, id(batch)).atexit = False
-    return entry
+    frame = vars(batch)["_frame"] = Frame(batch, parts)
+    return frame
 
 
 def _joined(parts: list[Bytes]) -> list[Bytes]:

@@ -1,7 +1,8 @@
-"""The built-in server's event streams, from their second batch on.
+"""Event streams, from their second batch on.
 
 A task and a nursery for each stream would cost over ten kilobytes, and waking it costs more than
-writing an event. So a stream here is a machine on its connection's wire.
+writing an event. So on the built-in server a stream has no task: the reactor calls it when its
+socket is ready. Under an ASGI server it must keep its request's task, in ``run_attached``.
 
 A stream holds one event at most. While that is unsent, further changes only add to what its
 subscription has pending, so a slow caller costs little and delays no one.

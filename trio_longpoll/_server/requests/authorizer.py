@@ -22,16 +22,12 @@ class Right(Enum):
     """What a route asks of a caller before it begins."""
 
     NONE = "none"
-    #: The caller may read, or write, every key.
+    #: The caller may read every key.
     READ = "read"
-    WRITE = "write"
-    #: The caller has a token (that may write something). The route itself must hold what it does
-    #: against ``call.caller``.
+    #: The caller has a token (that may write something). The route itself must check each key with
+    #: ``call.caller``.
     READ_SOME = "read some"
     WRITE_SOME = "write some"
-
-
-WRITING = (Right.WRITE, Right.WRITE_SOME)
 
 
 class Authorizer:
@@ -119,21 +115,15 @@ class Authorizer:
         if offered == self._write_digest:
             return self._writer
         if offered == self._read_digest:
-            if right in WRITING:
+            if right is Right.WRITE_SOME:
                 raise Refusal(403, "the token is read-only")
             return self._reader
         if offered not in self.named.grants:
             raise unauthorized("the token is not one of this server's")
         caller = NamedCaller(offered, self.named, backend, self._log_writes)
-        _check_right(caller.grant, right)
-        return caller
-
-
-def _check_right(grant: Grant, right: Right) -> None:
-    if right in WRITING:
-        check_writer(grant)
-    if right in (Right.READ, Right.WRITE):
-        allowed = grant.write if right is Right.WRITE else grant.read
-        if allowed != ALL:
-            detail = f"token {grant.name!r} may not {right.value} every key, as this route needs"
+        if right is Right.WRITE_SOME:
+            check_writer(caller.grant)
+        elif right is Right.READ and caller.grant.read != ALL:
+            detail = f"token {caller.grant.name!r} may not read every key, as this route needs"
             raise Forbidden(detail, [], [""])
+        return caller

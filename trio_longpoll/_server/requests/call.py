@@ -1,14 +1,14 @@
 """A request as the routes see it, whichever server it came through."""
 
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from itertools import chain
 from typing import Protocol, TypeVar
 from urllib.parse import parse_qs, unquote_to_bytes
 
 import trio
 
-from ..._core.tasks.slices import SLICE, in_slices, take_turn
+from ..._core.tasks.slices import SLICE, take_turn
 from ..._core.tasks.timers import STALL_SECONDS
 from ..._http.budget import FREE_BYTES, BodyBudget, Claim
 from ..._http.messages.heads import Headers
@@ -24,6 +24,17 @@ T = TypeVar("T")
 #: A body up to this long is decoded in one step. That only passes over its values, which is far
 #: quicker than to find where the body can be cut into slices.
 WHOLE_BYTES = 256 * 1024
+
+#: How many requests may read on past a spent budget. With two, one slow sender holds up no one.
+OVERDRAFTS = 2
+
+#: Shorter bodies get room first. A body lets them overtake it for only a second for each of this
+#: many bytes of its length, so none starves.
+BYTES_PER_SECOND_OF_YIELDING = 4 * MIB
+
+#: A request that reads on past the budget keeps others waiting. It is refused if it sends fewer
+#: bytes than this in a second, and under half of what one of those others has been sending.
+SLOW_BYTES = MIB
 
 ALWAYS: Headers = ((b"cache-control", b"no-store"), (b"x-content-type-options", b"nosniff"))
 
@@ -56,9 +67,9 @@ class RouteCall:
         "_budget",
         "_claim",
         "_headers",
-        "_limits",
         "caller",
         "exchange",
+        "limits",
         "response_headers",
         "tail",
     )
@@ -71,7 +82,7 @@ class RouteCall:
         self.response_headers = ALWAYS
         #: What follows the route's own part of the path, decoded.
         self.tail = ""
-        self._limits = limits
+        self.limits = limits
         self._budget = budget
         self._claim: Claim | None = None
         self._headers = dict(exchange.headers)
@@ -108,9 +119,23 @@ class RouteCall:
         options = (self.header(b"connection") or "").lower().split(",")
         return PROGRESS_OPTION.decode() in map(str.strip, options)
 
+    async def check_keys(self, keys: Collection[str], prefixes: Collection[str] = ()) -> None:
+        """Check their number and their lengths. No checkpoint unless there are many."""
+        limits = self.limits
+        if (count := len(keys) + len(prefixes)) > limits.max_keys:
+            raise past_limit(f"the request names {count} keys", "max_keys", limits)
+        if "" in keys:
+            raise Refusal(400, "a key must not be empty")
+        surely_short = limits.max_key_bytes // 4  # No character takes more than four bytes.
+        for number, key in enumerate(chain(keys, prefixes), 1):
+            if len(key) > surely_short and (size := len(key.encode())) > limits.max_key_bytes:
+                raise past_limit(f"key {key[:60]!r}... has {size} bytes", "max_key_bytes", limits)
+            if not number % SLICE and number < count:
+                await take_turn()
+
     async def read(self, type: type[T]) -> T:
         """The body as JSON, whatever its content type says: ``curl -d`` calls it a form."""
-        body, limits = await self.read_bytes(), self._limits
+        body, limits = await self.read_bytes(), self.limits
         if len(body) <= WHOLE_BYTES:
             if len(body) > FREE_BYTES:
                 await take_turn()
@@ -122,7 +147,7 @@ class RouteCall:
 
     async def read_bytes(self) -> bytes:
         """The body. A large one counts against the budget until ``release`` is called."""
-        exchange, limits = self.exchange, self._limits
+        exchange, limits = self.exchange, self.limits
         if (self.header(b"content-encoding") or "identity").lower() != "identity":
             accepted = [(b"accept-encoding", b"identity")]
             raise Refusal(415, "a compressed body is not supported; send plain JSON", accepted)
@@ -133,7 +158,7 @@ class RouteCall:
             raise past_limit(f"the body has {length:.0f} bytes", "max_request_bytes", limits)
         else:
             self._claim = Claim(trio.current_time() + length / BYTES_PER_SECOND_OF_YIELDING)
-            body = await read_body(exchange, limits, self._budget, self._claim)
+            body = await self._read_charged(self._claim)
         if not body or body.isspace():
             raise BadJSONError("it is empty")
         return body
@@ -144,10 +169,54 @@ class RouteCall:
             self._budget.release(self._claim)
             self._claim = None
 
+    async def _read_charged(self, claim: Claim) -> bytes:
+        """Read a body of any length, within the limits on its time and its memory."""
+        limits, timeout = self.limits, self.limits.request_timeout
+        chunks, size = [], 0
+        with trio.CancelScope() as claim.reading, trio.move_on_after(timeout) as timer:
+            while chunk := await self.exchange.receive_chunk():
+                chunks.append(chunk)
+                if (size := size + len(chunk)) > limits.max_request_bytes:
+                    what = f"the body has {size} bytes or more"
+                    raise past_limit(what, "max_request_bytes", limits)
+                if not self._budget.grow(claim, size):
+                    # The wait for room is not the caller's fault, so its clock stops meanwhile.
+                    left, timer.deadline = timer.deadline - trio.current_time(), math.inf
+                    await self._wait_for_room(claim, size, rate=size / max(timeout - left, 1e-3))
+                    timer.deadline = trio.current_time() + left
+            return b"".join(chunks)
+        if claim.reading.cancel_called:
+            raise Refusal(
+                408,
+                "the body came too slowly while others waited for its memory (max_buffered_bytes); "
+                "send it again later, or in smaller publishes",
+            )
+        raise Refusal(408, f"the body took longer than {timeout:g} s (request_timeout)")
+
+    async def _wait_for_room(self, claim: Claim, size: int, rate: float) -> None:
+        """``rate`` is the bytes a second at which this request's body has been coming."""
+        budget, most = self._budget, self.limits.max_queued_requests
+        # A request that has been let into the queue once is never refused.
+        if claim.granted is None and most is not None and len(budget.waiting) >= most:
+            full = f"large requests fill the {budget.limit} bytes of max_buffered_bytes"
+            what = f"{full}, and one more would have to wait"
+            error = past_limit(what, "max_queued_requests", self.limits)
+            raise Refusal(503, f"{error}; try again later", [(b"retry-after", b"1")], code="limit")
+        granted = budget.enqueue(claim, size)
+        while not granted.is_set():
+            before = {each: each.held for each in budget.overdrawn}
+            with trio.move_on_after(1) as second:
+                await granted.wait()
+            # If this process has stood still, the others' bytes may be waiting in their sockets.
+            if not granted.is_set() and trio.current_time() < second.deadline + STALL_SECONDS:
+                for each, held in before.items():
+                    if each.reading and each.held - held < min(SLOW_BYTES, rate / 2):
+                        each.reading.cancel()
+
     def _declared_length(self) -> float:
         """A body of unknown length counts as longer than any that is allowed."""
         declared = self._headers.get(b"content-length", b"")
-        return float(declared) if declared.isdigit() else self._limits.max_request_bytes + 1
+        return float(declared) if declared.isdigit() else self.limits.max_request_bytes + 1
 
     # The response
 
@@ -164,92 +233,3 @@ class RouteCall:
     async def refuse(self, refusal: Refusal) -> None:
         headers = [*refusal.headers, *self.response_headers]
         await self.exchange.respond(refusal.status, headers, refusal.body)
-
-
-#: How many requests may read on when the budget is spent. If only one could, a slow sender in that
-#: place would hold up every other.
-OVERDRAFTS = 2
-
-#: Shorter bodies go first, but a body lets others overtake it for only a second per this many
-#: bytes of its length, so none starves.
-BYTES_PER_SECOND_OF_YIELDING = 4 * MIB
-
-#: A request that reads on past the budget keeps others waiting. It is refused if it sends fewer
-#: bytes than this in a second, and under half of what one of those others has been sending.
-SLOW_BYTES = MIB
-
-
-async def read_body(
-    exchange: AnyExchange, limits: Limits, budget: BodyBudget, claim: Claim
-) -> bytes:
-    """Read a body of any length, charging it to a claim."""
-    chunks = []
-    size = 0
-    with trio.CancelScope() as claim.reading, trio.move_on_after(limits.request_timeout) as timer:
-        while chunk := await exchange.receive_chunk():
-            chunks.append(chunk)
-            size += len(chunk)
-            if size > limits.max_request_bytes:
-                raise past_limit(f"the body has {size} bytes or more", "max_request_bytes", limits)
-            if not budget.grow(claim, size):
-                most = limits.max_queued_requests
-                # A request that has been let into the queue once is never refused.
-                if claim.granted is None and most is not None and len(budget.waiting) >= most:
-                    raise _queue_is_full(limits)
-                # The wait for room is not the caller's fault, so its clock stops meanwhile.
-                left = timer.deadline - trio.current_time()
-                timer.deadline = math.inf
-                rate = size / max(limits.request_timeout - left, 1e-3)
-                await _wait_for_room(budget, claim, size, rate)
-                timer.deadline = trio.current_time() + left
-        return b"".join(chunks)
-    if claim.reading.cancel_called:
-        raise Refusal(
-            408,
-            "the body came too slowly while others waited for its memory (max_buffered_bytes); "
-            "send it again later, or in smaller publishes",
-        )
-    raise Refusal(408, f"the body took longer than {limits.request_timeout:g} s (request_timeout)")
-
-
-async def _wait_for_room(budget: BodyBudget, claim: Claim, size: int, rate: float) -> None:
-    """``rate`` is the bytes a second at which this request's body has been coming."""
-    granted = budget.enqueue(claim, size)
-    while not granted.is_set():
-        before = {each: each.held for each in budget.overdrawn}
-        with trio.move_on_after(1) as second:
-            await granted.wait()
-        if not granted.is_set() and trio.current_time() < second.deadline + STALL_SECONDS:
-            for each, held in before.items():
-                if each.reading and each.held - held < min(SLOW_BYTES, rate / 2):
-                    each.reading.cancel()
-
-
-def _queue_is_full(limits: Limits) -> Refusal:
-    what = (
-        f"large requests fill the {limits.max_buffered_bytes} bytes of max_buffered_bytes, "
-        "and one more would have to wait"
-    )
-    error = past_limit(what, "max_queued_requests", limits)
-    return Refusal(503, f"{error}; try again later", [(b"retry-after", b"1")], code="limit")
-
-
-async def check_keys(keys: Collection[str], limits: Limits, prefixes: Collection[str] = ()) -> None:
-    """Check their number and their lengths. No checkpoint unless there are many."""
-    count = len(keys) + len(prefixes)
-    if count > limits.max_keys:
-        raise past_limit(f"the request names {count} keys", "max_keys", limits)
-    if "" in keys:
-        raise Refusal(400, "a key must not be empty")
-    if count <= SLICE:
-        _check_lengths(chain(keys, prefixes) if prefixes else keys, limits)
-        return
-    async for part in in_slices(chain(keys, prefixes)):
-        _check_lengths(part, limits)
-
-
-def _check_lengths(keys: Iterable[str], limits: Limits) -> None:
-    surely_short = limits.max_key_bytes // 4  # No character takes more than four bytes.
-    for key in keys:
-        if len(key) > surely_short and (size := len(key.encode())) > limits.max_key_bytes:
-            raise past_limit(f"key {key[:60]!r}... has {size} bytes", "max_key_bytes", limits)

@@ -7,19 +7,17 @@ from ..._core.history import Entry, History, Query
 from ..._core.rollback import plan_rollback
 from ..._http.messages.refusal import Refusal
 from ..._routing.operating.changes import summary_of, undo_of
-from ..._wire.limits import Limits
 from ..._wire.messages import EntryMessage, HistoryMessage, Published, RollbackRequest
 from ..access.callers import Forbidden
-from ..requests.call import RouteCall, check_keys
+from ..requests.call import RouteCall
 from .publishing import Publishing, author_of, checked_message
 
 
 class HistoryRoutes:
     """Answers with only those keys of an entry that the caller may read."""
 
-    def __init__(self, backend: Backend, limits: Limits, publishing: Publishing) -> None:
+    def __init__(self, backend: Backend, publishing: Publishing) -> None:
         self._backend = backend
-        self._limits = limits
         self._publishing = publishing
 
     async def read(self, call: RouteCall) -> None:
@@ -31,7 +29,7 @@ class HistoryRoutes:
             raise Refusal(400, f"unknown parameter {name!r}; use key, prefix, limit, before or id")
         if not (limit.isascii() and limit.isdigit() and len(limit) < 20 and int(limit)):
             raise Refusal(400, f"limit must be a whole number above 0, not {limit!r}")
-        await check_keys(keys, self._limits, prefixes)
+        await call.check_keys(keys, prefixes)
         history = await self._read(call, Query(keys, prefixes, int(limit), before, id))
         entries = list(map(self._message_of, history.entries))
         await call.reply(HistoryMessage(entries, history.more, history.cut))
@@ -49,7 +47,7 @@ class HistoryRoutes:
         fields = call.query()
         if len(keys := fields.get("key", [])) != 1 or fields.keys() - {"key", "message", "author"}:
             raise Refusal(400, "name one key, as in ?key=flags/shop, and at most a message")
-        await check_keys(keys, self._limits)
+        await call.check_keys(keys)
         message = checked_message(fields.get("message", [""])[-1])
         if not (grant := call.caller.grant).write.has_key(keys[0]):
             raise Forbidden(f"token {grant.name!r} may not write the key {keys[0]!r}", keys, [])

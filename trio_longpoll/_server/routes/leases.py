@@ -8,7 +8,7 @@ import trio
 from ..._core.backend import Backend
 from ..._core.errors import LeaseLostError, lease_lost
 from ..._http.messages.refusal import Refusal
-from ..._wire.limits import Limits, past_limit
+from ..._wire.limits import past_limit
 from ..._wire.messages import Granted, LeaseRequest, Published
 from ..access.callers import check_writer
 from ..requests.call import RouteCall
@@ -17,15 +17,14 @@ from ..requests.call import RouteCall
 class Leases:
     """Owns the count of the leases that were granted through this server, for ``max_leases``."""
 
-    def __init__(self, backend: Backend, limits: Limits) -> None:
+    def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self._limits = limits
         #: When each lease that was granted or renewed here runs out.
         self._ends: dict[str, float] = {}
         self._granting = 0
 
     async def grant(self, call: RouteCall) -> None:
-        limits = self._limits
+        limits = call.limits
         ttl = (await call.read(LeaseRequest)).ttl
         check_writer(call.caller.grant)  # It may have changed while the body was arriving.
         if ttl <= 0:

@@ -14,7 +14,7 @@ from ..._core.tasks.slices import SLICE, in_slices, take_turn
 from ..._http.exchange import Exchange as BuiltInExchange
 from ..._http.messages.heads import Headers
 from ..._http.messages.refusal import Refusal
-from ..._wire.limits import Limits, past_limit
+from ..._wire.limits import past_limit
 from ..._wire.messages import (
     HEARTBEAT_HEADER,
     PING_OFFER,
@@ -28,7 +28,7 @@ from ..feeds.frames import frame_nowait
 from ..feeds.polls import wait_and_answer
 from ..feeds.response import BatchResponse, asks_for_stream
 from ..feeds.streams import EventStreams, Stream, run_attached
-from ..requests.call import RouteCall, check_keys
+from ..requests.call import RouteCall
 
 LONGEST_WAIT = 600.0
 
@@ -36,17 +36,14 @@ LONGEST_WAIT = 600.0
 class Listening:
     """Owns a server's feeds. Given ``streams``, it hands each stream over to them once started."""
 
-    def __init__(
-        self, backend: Backend, limits: Limits, heartbeat: float, streams: EventStreams | None
-    ) -> None:
+    def __init__(self, backend: Backend, heartbeat: float, streams: EventStreams | None) -> None:
         self.closed = False
         self._backend = backend
         self._hub = backend.hub
         self._stale = False
-        # A first batch is shared only while someone holds it, and a small one is sent at once.
-        # Holding the last saves making it anew for each of many callers that connect in a row.
+        # Batches are cached weakly, and a small one is gone as soon as it has been sent. Keeping
+        # the last saves making it anew for each of many callers that connect in a row.
         self._last_first_batch: Batch | None = None
-        self._limits = limits
         self._heartbeat = heartbeat
         self._streams = streams
         self._feeds = Feeds() if streams is None else streams.feeds
@@ -82,7 +79,7 @@ class Listening:
         add: dict[Name, str | None] = {}
         discard: list[Name] = []
         if change.add:
-            await check_keys(change.add.keys, self._limits, change.add.prefixes)
+            await call.check_keys(change.add.keys, change.add.prefixes)
             async for cursors in in_slices(_cursors_of(change.add)):
                 add.update(cursors)
         if change.discard:
@@ -105,10 +102,10 @@ class Listening:
             raise Refusal(409, "the feed has not yet sent its last round's batch; wait for that")
         watched = feed.subscription.names
         count = len(watched) + len(add)
-        if count > self._limits.max_keys:  # The exact count takes a pass over all the names.
+        if count > call.limits.max_keys:  # The exact count takes a pass over all the names.
             count -= sum(name in watched for name in {*add, *discard})
-        if count > self._limits.max_keys:
-            raise past_limit(f"the feed would watch {count} keys", "max_keys", self._limits)
+        if count > call.limits.max_keys:
+            raise past_limit(f"the feed would watch {count} keys", "max_keys", call.limits)
 
         if not feed.is_poll:
             await feed.change(change.round, add, discard)
@@ -123,7 +120,7 @@ class Listening:
         await BatchResponse(call, feed, ()).send_json(delivery)
 
     async def _listen(self, call: RouteCall, request: ListenRequest, holds_keys: bool) -> None:
-        await check_keys(request.keys, self._limits, request.prefixes)
+        await call.check_keys(request.keys, request.prefixes)
         # No checkpoint may come between this and the opening of the feed: a change of the grant
         # must either be seen here, or find the feed and end it.
         if call.caller.digest is not None:

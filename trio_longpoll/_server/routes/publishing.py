@@ -1,4 +1,4 @@
-"""The routes that change state, and the one that reads a single key."""
+"""The routes that change state, and those that read it without waiting."""
 
 import re
 from collections.abc import Awaitable, Iterable, Mapping
@@ -6,7 +6,7 @@ from contextlib import nullcontext
 from functools import partial
 from itertools import chain
 
-from msgspec import Raw, Struct
+from msgspec import Raw
 
 from ..._core.arguments import LONGEST_MESSAGE, check_message
 from ..._core.backend import Backend
@@ -19,24 +19,14 @@ from ..._core.tasks.slices import in_slices
 from ..._http.messages.heads import Headers
 from ..._http.messages.refusal import Refusal
 from ..._wire.limits import Limits, past_limit
-from ..._wire.messages import JSON, Names, Published
+from ..._wire.messages import JSON, Names, Published, PublishRequest
 from ..._wire.values import json_of, receive_values
 from ..feeds.frames import make_frame
 from ..feeds.response import PROGRESS_INTERVAL, STALE_HEADERS
-from ..requests.call import RouteCall, check_keys
+from ..requests.call import RouteCall
 from ..requests.progress import showing_progress
 
 _find_tags = re.compile(r'(W/)?"([^"]*)"|([^\s,"]+)').findall
-
-
-class ReceivedPublish(Struct, forbid_unknown_fields=True):
-    """A ``PublishRequest`` whose values are still the bytes that came."""
-
-    set: dict[str, Raw] | None = None
-    remove: list[str] | None = None
-    lease: str | None = None
-    expect: dict[str, str | None] | None = None
-    message: str | None = None
 
 
 class Publishing:
@@ -48,7 +38,7 @@ class Publishing:
         self._growing = 0
 
     async def publish(self, call: RouteCall) -> None:
-        publish = await self._check(await call.read(ReceivedPublish))
+        publish = await self._read_publish(call)
         await call.reply(Published(await self.publish_for(call, publish)))
 
     def publish_for(self, call: RouteCall, publish: Publish) -> Awaitable[str]:
@@ -70,28 +60,44 @@ class Publishing:
         else:
             await call.respond(200, JSON, json_of(call.tail, update), b"\n", headers=etag)
 
+    async def get_unleased(self, call: RouteCall) -> None:
+        """The state without its leased keys, as a backup wants it."""
+        names, backend = await call.read(Names), self._backend
+        await call.check_keys(names.keys, names.prefixes)
+        await call.caller.check_read(names.keys, names.prefixes)
+        backend.hub.guard.check()
+        signs = showing_progress(partial(call.exchange.inform, 102), PROGRESS_INTERVAL)
+        async with signs if call.wants_progress() else nullcontext():
+            batch = await backend.get_unleased(names_of(names.keys, names.prefixes))
+            frame = await make_frame(batch)
+        # A relay has asked its source, which can take long, so the grant may have changed.
+        await call.caller.check_read(names.keys, names.prefixes)
+        stale = () if backend.hub.freshness.reason is None else STALE_HEADERS
+        await call.respond(200, JSON, *frame.as_json({}), b"\n", headers=stale)
+
     async def put_key(self, call: RouteCall) -> None:
         lease = call.query().get("lease", [""])[-1] or None
-        await check_keys([call.tail], self._limits)
+        await call.check_keys([call.tail])
         values = await receive_values({call.tail: await call.read_bytes()}, self._limits)
         snapshot_id = await self._apply_if(call, Publish.of_json(values, (), lease, {}))
         await call.reply(Published(snapshot_id))  # No ETag: it was re-encoded (RFC 9110 §9.3.4).
 
     async def delete_key(self, call: RouteCall) -> None:
-        await check_keys([call.tail], self._limits)
+        await call.check_keys([call.tail])
         snapshot_id = await self._apply_if(call, Publish.of_json({}, [call.tail], None, {}))
         await call.reply(Published(snapshot_id))
 
-    async def _check(self, request: ReceivedPublish) -> Publish:
+    async def _read_publish(self, call: RouteCall) -> Publish:
+        request = await call.read(PublishRequest)
         values: Mapping[str, Raw] = request.set or {}
         expect = request.expect or {}
         if not request.remove and not expect:
-            await check_keys(values, self._limits)
+            await call.check_keys(values)
             removed = []
         else:
             distinct = await _without_repeats(request.remove or ())
             removed = list(distinct)
-            await check_keys(await _without_repeats(chain(values, removed, expect)), self._limits)
+            await call.check_keys(await _without_repeats(chain(values, removed, expect)))
             if both := values.keys() & distinct.keys():
                 raise Refusal(
                     400, f"key {min(both)!r} is both set and removed; a publish may do only one"
@@ -103,7 +109,7 @@ class Publishing:
 
     async def _current(self, call: RouteCall) -> Update | None:
         key = call.tail
-        await check_keys([key], self._limits)
+        await call.check_keys([key])
         await call.caller.check_read([key])
         self._backend.hub.guard.check()
         return (await self._backend.get([Name(key, False)])).changed.get(key)
@@ -186,18 +192,3 @@ def _etag(snapshot_id: str) -> Headers:
 def _precondition_failed(key: str) -> Refusal:
     detail = f"key {key!r} does not meet If-Match or If-None-Match; get it again for its ETag"
     return Refusal(412, detail, code="conflict", keys=[key])
-
-
-async def get_unleased(backend: Backend, limits: Limits, call: RouteCall) -> None:
-    names = await call.read(Names)
-    await check_keys(names.keys, limits, names.prefixes)
-    await call.caller.check_read(names.keys, names.prefixes)
-    backend.hub.guard.check()
-    asks = call.wants_progress()
-    give_sign = partial(call.exchange.inform, 102)
-    async with showing_progress(give_sign, PROGRESS_INTERVAL) if asks else nullcontext():
-        frame = await make_frame(await backend.get_unleased(names_of(names.keys, names.prefixes)))
-    # A relay has asked its source, which can take long, and the grant may have changed meanwhile.
-    await call.caller.check_read(names.keys, names.prefixes)
-    stale = () if backend.hub.freshness.reason is None else STALE_HEADERS
-    await call.respond(200, JSON, *frame.as_json({}), b"\n", headers=stale)

@@ -10,9 +10,9 @@ import attrs
 
 from ..._core.errors import LimitError
 from ..._core.listening.hub import Hub
-from ..._core.listening.mirror import mirror, mirror_sliced
+from ..._core.listening.mirror import mirror
 from ..._core.state.batch import NO_KEYS, Batch, Update, encoded_update, kept_json
-from ..._core.state.changes import History
+from ..._core.state.changes import RemovalHistory
 from ..._core.state.snapshots import format_id, parse_id
 from ..._core.tasks.slices import SLICE, in_slices, take_turn
 from ..._wire.values import BadJSONError, encode, receive_values
@@ -102,13 +102,14 @@ class Copy:
                 if (key := self._key_of(stored_key)) and key not in changed:
                     removed[key] = format_id(head.epoch, recent[stored_key])
         state = Batch(changed, NO_KEYS, format_id(head.epoch, head.revision), True, ("",))
-        await mirror_sliced(self._hub, state, History(format_id(head.epoch, since), removed))
+        await mirror(self._hub, state, RemovalHistory(format_id(head.epoch, since), removed))
         self.marker, self.watched = head.marker, head.revision
         self._fingerprints, self._leased = fingerprints, leased
 
     def advance(self, revision: int) -> None:
         """Move to a later revision, at which the keys are known to be the same."""
-        mirror(self._hub, Batch({}, NO_KEYS, format_id(self._hub.changes.epoch, revision)))
+        self._hub.changes.move_to(format_id(self._hub.changes.epoch, revision))
+        self._hub.moved()
 
     async def plan(self, events: Iterable[WatchEvent]) -> tuple[list[Step], bool]:
         """Group a watch's events into steps. Stop at a change of the marker, and say if so."""
@@ -154,7 +155,7 @@ class Copy:
         removed = await self._keys_gone(step, changed, held=True)
         snapshot_id = format_id(changes.epoch, step.revision)
         ran_out = self._expired_keys(step, expired) & removed
-        await mirror_sliced(self._hub, Batch(changed, removed, snapshot_id, expired=ran_out))
+        await mirror(self._hub, Batch(changed, removed, snapshot_id, expired=ran_out))
         for event in step.events:
             self._fingerprints.pop(event.kv.key, None)
             self._leased.pop(event.kv.key, None)
@@ -168,7 +169,7 @@ class Copy:
         gone = await self._keys_gone(step, put, held=False)
         ran_out = self._expired_keys(step, expired) & gone
         snapshot_id = self._hub.changes.snapshot_id
-        await mirror_sliced(self._hub, Batch({}, gone, snapshot_id, expired=ran_out))
+        await mirror(self._hub, Batch({}, gone, snapshot_id, expired=ran_out))
 
     async def _keys_gone(self, step: Step, kept: Container[str], *, held: bool) -> frozenset[str]:
         """The step's keys outside ``kept``, of those that the hub holds or of those it does not."""

@@ -108,7 +108,6 @@ class LogGuard:
     """Owns the locks that keep other programs from removing a database's log and its index."""
 
     def __init__(self, database: Path) -> None:
-        self._database = database
         self._log = beside(database, "wal")
         self._index = beside(database, "shm")
         self._spans = {database: _DATABASE_IN_USE, self._index: _INDEX_IN_USE}

@@ -21,7 +21,7 @@ from ..._core.errors import (
 )
 from ..._core.history import check_history, forgotten, no_history
 from ..._core.leases.table import LeaseTable
-from ..._core.listening.mirror import mirror_sliced
+from ..._core.listening.mirror import mirror
 from ..._core.publish import Publish
 from ..._core.source import Source
 from ..._core.tasks.backoff import Backoff
@@ -124,7 +124,7 @@ class SQLiteBackend(Backend):
 
     async def _load(self) -> None:
         contents = await self._in_thread(self._file.open)
-        await mirror_sliced(self.hub, contents.state, contents.history)
+        await mirror(self.hub, contents.state, contents.history)
         self.hub.publishes = 0
         self.journal = contents.journal
         async for leases in in_slices(contents.leases.items()):

@@ -15,8 +15,8 @@ import msgspec
 from ..._core.errors import LimitError
 from ..._core.history import Journal, Record, erase
 from ..._core.state.batch import NO_KEYS, Batch, encoded_update
-from ..._core.state.changes import KEPT_EPOCHS, History
-from ..._core.state.snapshots import format_id, new_epoch
+from ..._core.state.changes import RemovalHistory
+from ..._core.state.snapshots import KEPT_EPOCHS, format_id, new_epoch
 from ..._wire.values import BadJSONError, receive_value
 from ..errors import StoreError, newer_format
 from .failures import damaged, not_ours
@@ -90,7 +90,7 @@ class Commit:
 @attrs.frozen
 class Contents:
     state: Batch
-    history: History
+    history: RemovalHistory
     #: The ttl and the keys of each lease.
     leases: dict[str, tuple[float, list[str]]]
     journal: Journal | None
@@ -222,7 +222,7 @@ class Tables:
         removals = db.execute(
             "SELECT key, life, position FROM keys WHERE value IS NULL ORDER BY position"
         )
-        history = History(
+        history = RemovalHistory(
             since=format_id(self._epoch, self._horizon),
             removed={key: format_id(life, position) for key, life, position in removals},
             earlier=earlier,

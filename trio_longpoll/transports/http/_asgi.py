@@ -75,7 +75,12 @@ SMALLEST_PART = 1024
 
 
 class Overrun:
-    """Owns what is left of one app's allowance."""
+    """The allowance of an app that is still sending when its response is already whole.
+
+    That happens once a declared ``Content-Length`` has been sent, and in answer to ``HEAD``. The
+    app may have cleanup still to come, so it should run to its end. But it may also be an endless
+    stream, which no caller is left to stop, so past its allowance it is told that the caller left.
+    """
 
     def __init__(self) -> None:
         self._deadline = trio.current_time() + ALLOWED_SECONDS

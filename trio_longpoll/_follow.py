@@ -159,8 +159,8 @@ async def open_value(
         if current or has_good or not require_valid:
             return value.value is not ...
         if key in batch.changed:
-            # It may come from a client's cache. If a server has a better one by now, to refuse
-            # would keep the program from ever running long enough to learn of that.
+            # The bad value may come from a client's cache, and have been mended since. Ask the
+            # server before raising, or the program could never start again.
             with suppress(SourceUnavailableError):
                 batch = await source.get(key)
             try:

@@ -34,7 +34,7 @@ KEY_LOST = "the key has expired, or someone has removed or written it"
 
 @attrs.define(eq=False)
 class Term:
-    """Owns one term of leadership: the claim on the key, and the scope of the leader's block."""
+    """One term of leadership: the claim on the key, and the scope of the leader's block."""
 
     source: Source
     key: str

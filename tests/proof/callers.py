@@ -51,11 +51,11 @@ class Callers:
             with suppress(SourceUnavailableError), self._impatience():
                 async with source.lease(self.random.choice([1, 6])) as lease:
                     host = self.cluster.host
-                    granted_here = lease.id in backend_of(host)._leases._grants
+                    granted_here = lease.id in backend_of(host)._leases._leases
                     await self._publish(source, lease)
                     await trio.sleep(self.random.uniform(0, 4))
                     if granted_here and not lease.lost:
-                        assert lease.id in backend_of(host)._leases._grants, (
+                        assert lease.id in backend_of(host)._leases._leases, (
                             "expired before its holder knew"
                         )
 

@@ -213,7 +213,7 @@ async def test_a_token_cannot_use_a_lease_whose_id_it_knows(network, host, acces
     async with open_server(host, access=access) as server, host.lease(600) as hosts:
         await host.publish({"flags/a": 1}, lease=hosts)
         await ask(server.url, "POST", "/v1/leases", {"ttl": 600}, **AS_BANK)
-        [banks] = backend_of(host)._leases._grants.keys() - {hosts.id}
+        [banks] = backend_of(host)._leases._leases.keys() - {hosts.id}
         for id in (hosts.id, banks):
             await check_not_shops(server.url, id)
         assert host.statistics().leases == 2

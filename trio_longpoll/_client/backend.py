@@ -35,7 +35,7 @@ T = TypeVar("T")
 
 
 class ClientBackend(Backend):
-    """Owns a client's interest set and its follower."""
+    """Sends writes to a server, and answers reads from the keys that its feed mirrors."""
 
     def __init__(self, servers: Servers, mode: str, max_batch_bytes: int, linger: float) -> None:
         super().__init__("client")
@@ -131,10 +131,11 @@ class ClientBackend(Backend):
         except AuthError as error:
             raise self._refusal(error) from None
         except BadRequestError as error:
-            if self.interest.holds_everything:  # The relay found nothing wrong with the request.
+            # A relay has checked the request already, so its own caller is not to blame.
+            if self.interest.holds_everything:
                 raise SourceUnavailableError(str(error)) from None
             raise
-        # A server is there, whatever the feed last found.
+        # A server has just answered, so a feed that has lost its server should try again now.
         self.interest.down = False
         self.follower.retry_now()
         self._has_written = True

@@ -23,7 +23,7 @@ from .._core.state.snapshots import is_ahead, parse_id
 
 
 class ReadBarrier:
-    """Owns the numbering of rounds, and what the mirror may lack of the client's own writes."""
+    """Numbers the rounds, and knows whether the mirror lacks one of the client's own writes."""
 
     def __init__(self, mirror: ChangeSet) -> None:
         self._mirror = mirror

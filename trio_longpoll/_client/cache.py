@@ -135,7 +135,7 @@ async def decode_body(data: bytes) -> Saved:
 
 
 class Cache:
-    """Owns the file, and whether it is behind the mirror."""
+    """Loads the mirror from a file at the start, and saves it there after each change."""
 
     def __init__(self, path: str | os.PathLike[str], hub: Hub, interest: Interest) -> None:
         self._path = Path(path).absolute()

@@ -31,7 +31,7 @@ HELD_BACK_SECONDS = 2.0
 
 
 class Follower:
-    """Owns which server the feed is on, whether it streams or polls, and whether it is live.
+    """Chooses the feed's server, and whether to stream or poll, and reconnects after a loss.
 
     Args:
         on_return: Called when the source is within reach again, or has lost its history.
@@ -102,7 +102,8 @@ class Follower:
                         continue
                     self._fail(error)
                     return
-                # A live feed waits at once, since all clients of its server have lost it together.
+                # When a live feed is lost, so are those of all its server's clients. Wait a random
+                # time before trying any other server, so that they do not all arrive at once.
                 untried = 0 if interest.connected else untried - 1
                 self._lose(error, down=untried <= 0)
                 if untried <= 0:
@@ -231,7 +232,7 @@ class Follower:
         interest = self._interest
         trouble = str(error)
         news = interest.connected or (not interest.down and trouble != self.trouble)
-        if isinstance(error, AuthError):  # The loss that came before it did not show this cause.
+        if isinstance(error, AuthError):  # Warn once, even if an earlier loss has been logged.
             news, self._refusal_logged = not self._refusal_logged, True
         logger.log(logging.WARNING if news else logging.DEBUG, "%s; trying again", trouble)
         self.trouble = trouble

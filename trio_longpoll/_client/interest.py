@@ -36,7 +36,7 @@ class Round:
 
 
 class Interest(Demand):
-    """Owns the state of each name, and the open round. It tells the hub when a listener may read.
+    """Tracks the state of each name, and tells the hub when a listener may read.
 
     Args:
         linger: For how many seconds a name stays idle before it is dropped.

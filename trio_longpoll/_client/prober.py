@@ -21,7 +21,7 @@ from .silence import Silence
 
 
 class Prober:
-    """Owns the time of the next probe for a current server, and which servers the feed has left."""
+    """Finds a server to move to when the feed's own is silent or stale."""
 
     def __init__(self, servers: Servers, interest: Interest, silence: Silence) -> None:
         self._servers = servers

@@ -33,7 +33,7 @@ def new_feed_name() -> str:
 
 
 class RemoteServer:
-    """One URL. It owns the connections to it, of which each request has one to itself."""
+    """One URL, with a pool of connections to it. Each request has a connection to itself."""
 
     def __init__(self, pool: Pool, headers: Headers) -> None:
         self.pool = pool
@@ -109,7 +109,7 @@ class RemoteServer:
 
 
 class Servers:
-    """Owns the servers of one state, and the choice of the one that requests go to."""
+    """The servers of one state. Requests go to one of them until it fails."""
 
     def __init__(
         self,

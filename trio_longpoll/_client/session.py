@@ -45,7 +45,7 @@ class HeldBackError(SourceUnavailableError):
 
 
 class Sessions:
-    """Runs streams and polls, one at a time. It owns what the last batch said of staleness.
+    """Runs the feed's streams and polls, one at a time.
 
     Each method returns when another should follow at once. It raises one of ``LOST`` if the
     server failed, and AuthError or LimitError if it refused.
@@ -126,8 +126,8 @@ class Sessions:
         last_round = interest.last_confirmed
         connection = await server.pool.connect()
         async with open_hidden_nursery() as nursery:
-            # A round travels on another connection, and can reach the server before the poll that
-            # it is for. The poll has had a round trip more by the time of a second try.
+            # A round travels on another connection, and fails if it reaches the server before the
+            # poll that it is for. So it gets two tries: by the second, the poll should be there.
             nursery.start_soon(self._send_rounds, server, feed, nursery.cancel_scope, 2)
             if (data := await self._fetch(server, connection, body, silence.idle)) is None:
                 raise SourceUnavailableError(f"{server} did not end a long poll in time")

@@ -25,7 +25,7 @@ _NUMBER = re.compile(rb"\d+(\.\d+)?(e[-+]\d+)?")
 
 
 class Silence:
-    """Owns the feed's limits on silence, and when it last heard from its server.
+    """The timeouts of the feed, which count from when it last heard from its server.
 
     Args:
         head_start: How long the server may leave a round unanswered before it is suspect.

@@ -13,7 +13,7 @@ from .interest import Interest, Round
 
 
 class MirrorWriter:
-    """Owns the lock under which the client's hub is changed.
+    """Applies batches to the client's hub, one at a time.
 
     A long batch is applied in slices, while another task may get a batch of its own or begin a
     round, whose cursors must describe a whole state. So all of these take turns here.

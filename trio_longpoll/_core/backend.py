@@ -33,7 +33,7 @@ Encode = Callable[[str, Any], bytes]
 
 
 class Backend(ABC):
-    """Owns a source's hub, and the leases that are held through it.
+    """What stands behind a ``Source``: a hub, and a way to write.
 
     Reading is the same for every source, and goes through the hub. A subclass says how to write.
     """

@@ -22,7 +22,7 @@ from .tasks.slices import in_slices, is_long, slices_of
 
 
 class HostBackend(Backend):
-    """Owns the state itself, and the leases on it.
+    """Applies publishes straight to its hub, and expires its own leases.
 
     Its methods take a publish's values as ``updates`` and their JSON as ``encoded``. There are
     three cases. A host that is not served has objects, and ``encoded`` is None. A served host has
@@ -37,8 +37,8 @@ class HostBackend(Backend):
         self.hub.changes.restart_at(format_id(new_epoch(), 0))
         self._leases = LeaseTable()
         self._encode: Encode | None = None
-        #: The lease of the latest long commit. That assigns it keys a slice at a time, so the lease
-        #: must not end before the commit does, or the later keys would belong to a dead lease.
+        #: The lease of the latest long commit. The commit gives it keys a slice at a time, so it
+        #: must not end meanwhile: the later keys would belong to a dead lease.
         self._committing_lease: str | None = None
 
     # Publishing

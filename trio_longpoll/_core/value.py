@@ -20,7 +20,7 @@ class Assignment(Generic[T]):
 
 
 class Cell(Generic[T]):
-    """The private face of a Value. It owns the current assignment, and the waits for later ones."""
+    """The writable side of a Value."""
 
     def __init__(self, value: T) -> None:
         self.last = Assignment(value)

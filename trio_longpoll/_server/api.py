@@ -40,7 +40,7 @@ EXPECTED = (Refusal, LongPollError, BadJSONError, trio.ClosedResourceError)
 
 
 class StateAPI:
-    """Owns the table of routes, and the memory budget that their requests share."""
+    """Finds each request's route, checks its token, runs it, and turns errors into responses."""
 
     def __init__(
         self,

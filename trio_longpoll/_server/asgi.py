@@ -85,7 +85,7 @@ def asgi_app(
 
 
 class ASGIExchange:
-    """Owns one ASGI request, and what has been written of its response but not yet sent."""
+    """An ASGI request, in the shape of the built-in server's exchange."""
 
     def __init__(self, scope: Message, receive: Receive, send: Send, send_timeout: float) -> None:
         self.method: str = scope["method"]

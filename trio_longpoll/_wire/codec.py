@@ -62,8 +62,8 @@ def decode(data: Buffer | msgspec.Raw, type: type[T] | Any = Any) -> T:
 
 def compact(data: Buffer | msgspec.Raw) -> bytes:
     """Check JSON by decoding it, and encode it again. It raises what ``decode`` raises."""
-    # The decoded objects are gone again within this call. A collector that saw thousands of them
-    # would take them for growth, and answer with one pass over the whole heap after another.
+    # The decoded objects die within this call. If the garbage collector ran meanwhile, it would
+    # count them as long-lived, and so start full collections far more often.
     pause = len(data) > 1024 and gc.isenabled()
     try:
         if pause:

@@ -31,7 +31,7 @@ class ServerSentEvent:
 
 
 class EventParser:
-    """Owns the event that is arriving on a stream. One that is cut short is never returned."""
+    """Splits a stream's bytes into events. One that is cut short is never returned."""
 
     def __init__(self, max_bytes: int) -> None:
         #: The length so far of the event that is arriving.

@@ -56,7 +56,7 @@ def _run_pattern() -> re.Pattern[bytes]:
 
 
 class LongJSON:
-    """Owns a position in one JSON document, and reads on from there. It is used once."""
+    """A cursor in one JSON document. It is used once."""
 
     def __init__(self, data: Buffer | msgspec.Raw) -> None:
         self._data = without_bom(data)
@@ -151,7 +151,8 @@ class LongJSON:
                 self._window = min(WINDOW, 2 * self._window)
                 yield b"".join((opener, run, closer))
             else:
-                # Else a member that is long at each of many levels is searched in full at each.
+                # The search has failed after a whole window. Shrink that, or a deeply nested long
+                # member would cost a whole window again at every level.
                 self._window = max(WINDOW // 64, self._window // 2)
                 yield (yield from self._name()) if opener == b"{" else ""
             following = yield from self._peek()

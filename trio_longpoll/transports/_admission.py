@@ -8,7 +8,7 @@ from ._reports import Report, State
 
 
 class Gate:
-    """Owns a replica's slots, its capacity, and whether it is draining.
+    """Admits requests up to a replica's capacity, and none while it drains.
 
     One thread admits requests. Any thread may release them: that is one atomic step on a set, and
     a second release of the same slot does nothing.
@@ -79,7 +79,7 @@ class Gate:
 
 
 class Admission:
-    """Owns a gate, and has the public members that the middleware and the interceptors share."""
+    """The public members that the middleware and the interceptors share."""
 
     def __init__(self, max_ongoing_requests: int) -> None:
         self._gate = Gate(check_count(max_ongoing_requests, "max_ongoing_requests", 1))

@@ -16,7 +16,7 @@ logger = logging.getLogger("trio_longpoll")
 
 
 class Background:
-    """Owns some system tasks. Leaving its block cancels them, and waits until they have ended."""
+    """A group of system tasks. Leaving its block cancels them, and waits until they have ended."""
 
     def __init__(self) -> None:
         #: For each task, the scope that cancels it, and the event that it sets as it ends.

@@ -13,7 +13,7 @@ from ..tasks.backoff import Backoff
 
 
 class LeaseKeeper:
-    """Owns a holder's knowledge of its lease, and the timing of its renewals."""
+    """Renews a lease for its holder, and knows when it has been lost."""
 
     def __init__(self, lease_id: str, ttl: float) -> None:
         self.id = lease_id

@@ -26,8 +26,6 @@ SLACK = 0.05
 
 @attrs.define(eq=False)
 class LiveLease:
-    """Owns one lease's deadline and its keys."""
-
     ttl: float
     #: On the table's clock, which is trio's less all stalls.
     deadline: float
@@ -37,13 +35,14 @@ class LiveLease:
 
 
 class LeaseTable:
-    """Owns which leases are alive, until when, and which keys belong to each."""
+    """The live leases, with their deadlines and their keys."""
 
     def __init__(self) -> None:
         self._leases: dict[str, LiveLease] = {}
         #: The lease of each key that has one. Others only read this.
         self.owners: dict[str, LiveLease] = {}
-        # A renewal leaves the heap alone; an entry that comes up early is pushed back.
+        # To keep renewals cheap, they do not update this heap. When an outdated entry reaches the
+        # top, it is pushed back with the lease's real deadline.
         self._deadlines: list[tuple[float, str]] = []
         self._alarm = Alarm()
         self._stalled = 0.0

@@ -42,7 +42,7 @@ class DueBatches(dict[Mark | tuple[Mark, ...] | tuple[str, ...], Batch | None]):
 
 
 class CatchUpBatches:
-    """Owns the batches made from cursors. One can be the whole state, so it holds them weakly."""
+    """A cache of the batches made from cursors. It is weak, since one can be the whole state."""
 
     def __init__(self, changes: ChangeSet) -> None:
         self._changes = changes

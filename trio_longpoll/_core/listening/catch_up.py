@@ -13,7 +13,7 @@ from .topics import Mark, Name, NameIndex, Topic
 
 @attrs.define
 class CatchUp:
-    """Owns what a subscription is due beyond its marks."""
+    """What a subscription's next batch must bring, besides the changes that it has marks for."""
 
     #: The names that it has just begun to watch, each with the id that the caller has seen of it.
     cursors: dict[Name, str | None] = attrs.Factory(dict)
@@ -28,8 +28,8 @@ class CatchUp:
     force_batch: bool = False
     #: The source itself was reset.
     reset: bool = False
-    #: Keys that the caller may hold by a name that it has discarded. If a name that it has just
-    #: added takes one over, that name has no cursor to tell of the key's removal.
+    #: Keys that the caller may still hold through a name that it has discarded. A name that it has
+    #: just added may cover them, but has no cursor, and so would not show that one was removed.
     held: set[str] = attrs.Factory(set)
     #: Prefixes that have a cursor, and are sent whole all the same.
     resent: set[Name] = attrs.Factory(set)

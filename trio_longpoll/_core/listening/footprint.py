@@ -9,7 +9,7 @@ from .topics import Name
 
 
 class Footprint:
-    """Owns the keys of a commit in progress, and tells who could see it half done.
+    """The keys of a long commit in progress, to tell who could see it half done.
 
     ``changed`` and ``removed`` must be quick to search, as mappings and sets are. A reset concerns
     ``everything``, whatever its keys.

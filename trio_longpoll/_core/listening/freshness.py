@@ -6,7 +6,7 @@ import trio
 
 
 class Freshness:
-    """Owns whether a source is cut off from its upstream, why, and since when.
+    """Whether a source is cut off from its upstream, why, and since when.
 
     A client or an etcd source goes on serving what it last saw while it is cut off. Its feed says
     so here, and servers, statistics and followed values pass that on.

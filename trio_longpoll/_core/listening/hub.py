@@ -51,7 +51,7 @@ class Demand:
 
 
 class Hub:
-    """Owns a source's change set, its subscriptions, and the counts for its statistics."""
+    """Records each publish in the change set, and wakes the subscriptions that watch its keys."""
 
     def __init__(self, guard: Guard) -> None:
         self.guard = guard
@@ -151,8 +151,8 @@ class Hub:
         topics = self.topics.already_synced()
 
         def note(keys: Iterable[str]) -> None:
-            # A subscriber with a mark takes no batch until the commit ends, and so keeps that mark.
-            # Only the topics that this slice is the first to touch need one.
+            # No subscriber of a touched topic can take a batch before the commit ends, so a mark
+            # from an earlier slice still stands. Mark only the topics that this slice adds.
             marked = len(touched)
             topics.note_changes(keys, changes.tick, touched)
             self._mark(islice(reversed(touched.items()), len(touched) - marked))

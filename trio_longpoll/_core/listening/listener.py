@@ -35,7 +35,8 @@ class Listener(trio.abc.ReceiveChannel[Batch]):
         self._rest: Iterator[list[tuple[Name, str | None]]] | None = rest
         self._hub = hub
         self._thread = get_ident()
-        # The channel only says that something is due. That is said once, so one place is enough.
+        # The channel carries no batches, only the signal that one is due. A subscription gives that
+        # signal once until its batch is taken, so a buffer of one is enough.
         say_due, self._due = trio.open_memory_channel[object](1)
         self._subscription = subscribe(say_due.send_nowait)
 

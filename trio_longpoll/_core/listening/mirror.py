@@ -57,9 +57,10 @@ def _compare(changes: ChangeSet, batch: Batch) -> Steps[Differences]:
     updates = changes.updates
     found = (yield from _compare_values(changes, batch)) if updates else Differences(batch.changed)
 
-    # A key that came and went unseen still counts, for cursors from other servers that saw it.
+    # Record the removal of a key even if this hub never had it. A caller may have seen the key on
+    # another server, and then come here with its cursor.
     restart = _restarts(changes, batch)
-    # They are put in order so that a run does not depend on the hashes of strings.
+    # The keys are sorted so that a run does not depend on the hashes of strings.
     for index, keys in enumerate(slices_of((yield from sort_steps(batch.removed)))):
         if index:
             yield

@@ -26,7 +26,7 @@ from .topics import Mark, Name, Topic
 
 
 class Subscription:
-    """Owns one reader's names, and its marks of what has changed under them.
+    """One reader's keys and prefixes, with a mark for each under which something has changed.
 
     ``on_due`` is called in the middle of a publish. It must only note that and wake someone: it
     must not raise, or use this or any other subscription.
@@ -55,8 +55,9 @@ class Subscription:
         self._hub = hub
         self._catch_up: CatchUp | None = CatchUp(force_batch=True)
         self._started = False
-        #: Whether it stands for a server's caller. Such a caller gets a reset whole, since it
-        #: needs the new ids of unchanged values too, and tracks its own writes by itself.
+        #: Whether it stands for a caller of a server. After a reset such a caller is sent every
+        #: key, since it needs the new ids of unchanged values too. And it need not wait for this
+        #: source's writes, since it names its own.
         self._remote = remote
         #: None while it is idle.
         self._due_since: float | None = None

@@ -35,7 +35,7 @@ def names_of(keys: Iterable[str], prefixes: Iterable[str]) -> list[Name]:
 
 
 class NameIndex(Generic[T]):
-    """Owns a mapping by name, which can find every prefix that matches a key.
+    """A mapping by key or prefix, which can find every prefix that matches a key.
 
     It tries the start of the key at each length that some prefix has. The cost thus depends on
     the key's length, and not on the number of prefixes.
@@ -99,7 +99,7 @@ class Subscriber(Protocol):
 
 
 class Topic:
-    """Owns the subscribers of one name."""
+    """A key or a prefix, with its subscribers."""
 
     __slots__ = ("log", "name", "subscribers")
 
@@ -147,7 +147,7 @@ class Mark:
 
 
 class Topics(NameIndex[Topic]):
-    """Owns the topics of one source, and keeps their logs."""
+    """The topics of one source. It logs each change under the prefixes that match its key."""
 
     def already_synced(self) -> Topics:
         """These topics, less the prefixes that need no log as no one has read them yet."""

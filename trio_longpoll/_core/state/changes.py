@@ -9,8 +9,8 @@ are kept as there are keys, or ``KEPT_REMOVALS`` if that is more: past that, the
 cheaper to send than its history. The ``horizon`` is the position after which every removal is
 known.
 
-A key has no object here but its update. Each further one would lengthen every full pass of the
-garbage collector, which stops the whole process.
+Each key costs just one object that the garbage collector tracks, its ``Update``. More would
+lengthen every full collection, which stops the whole process.
 """
 
 from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
@@ -58,7 +58,7 @@ class RemovalHistory:
 
 
 class ChangeSet(Timeline):
-    """Owns the keys, their recent removals, and the snapshot id at which they stand."""
+    """The keys, their recent removals, and the snapshot id at which they stand."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -17,7 +17,7 @@ from .sorted_keys import SortedKeys
 
 
 class Page:
-    """Owns some keys, at least one, and their updates as they were when it was made."""
+    """Some keys, at least one, with their updates as they were when it was made."""
 
     __slots__ = ("__weakref__", "encoded", "keys", "updates")
 
@@ -52,7 +52,7 @@ class PagedUpdates(Mapping[str, Update]):
 
 
 class PageCache:
-    """Owns the pages that are still current, by the floor of their run in the sorted keys."""
+    """The pages that are still current, by the floor of their run in the sorted keys."""
 
     def __init__(
         self, keys: SortedKeys, updates: Mapping[str, Update], removed: Collection[str]

@@ -35,7 +35,7 @@ def is_ahead(snapshot_id: str, of: str) -> bool:
 
 
 class Timeline:
-    """Owns the present snapshot id, and the ends of the epochs that led to it."""
+    """The present snapshot id, and the ends of the epochs that led to it."""
 
     def __init__(self) -> None:
         #: Empty until the first call of ``move_to`` or ``restart_at``.

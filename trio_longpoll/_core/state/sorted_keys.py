@@ -20,7 +20,7 @@ class Span(NamedTuple):
 
 
 class SortedKeys:
-    """Owns a sorted set of strings, kept in short runs so that an insertion moves little memory."""
+    """A sorted set of strings, kept in short runs so that an insertion moves little memory."""
 
     def __init__(self) -> None:
         self._runs: list[list[str]] = [[]]

@@ -6,7 +6,7 @@ import trio
 
 
 class Alarm:
-    """Owns the time at which one sleeping task wakes next.
+    """Lets other tasks wake one sleeping task early.
 
     A task with periodic work often has to do it early: a lease is to be renewed now, or a timer is
     set that is due before all others. It sleeps on an alarm, which anyone may bring forward. A

@@ -18,7 +18,8 @@ class open_hidden_nursery:
     and carries the others, as ``raise_together`` says. The body's comes before those of tasks.
     """
 
-    # A server has one for each waiting caller, and a generator would take a kilobyte more.
+    # A server has one of these for each waiting caller. Written with asynccontextmanager, each
+    # would take a kilobyte more.
     __slots__ = ("_manager", "_nursery")
 
     @trio.lowlevel.enable_ki_protection

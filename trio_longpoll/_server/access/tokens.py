@@ -16,7 +16,7 @@ class GrantObserver(Protocol):
 
 
 class TokenTable:
-    """Owns the current grants, and the list of the servers that go by them."""
+    """The current grants, and the servers to tell when they change."""
 
     def __init__(self, grants: Grants) -> None:
         self.grants = grants

@@ -29,7 +29,7 @@ class Delivery(NamedTuple):
 
 
 class Feed:
-    """Owns the subscription of one long poll or stream, and the state of its rounds.
+    """The subscription of one long poll or stream.
 
     A caller that has named its feed can change what it watches. Each change is a *round*, and is
     answered by one batch that bears its number. The first batch counts as a round without one.
@@ -151,7 +151,7 @@ class Feed:
 
 
 class Feeds:
-    """Owns the set of a server's open feeds."""
+    """A server's open feeds, by name where they have one."""
 
     def __init__(self) -> None:
         self._open: dict[object, Feed] = {}
@@ -173,7 +173,7 @@ class Feeds:
 
 
 def ignore(_: Subscription) -> None:
-    """The ``on_due`` while no task waits. None is missed: a task tries ``take`` before it waits."""
+    """The ``on_due`` while no task waits. That is safe, as a task calls ``take`` before waiting."""
 
 
 async def wait_due(subscription: Subscription, deadline: float) -> None:

@@ -16,7 +16,7 @@ JOINED_BYTES = 65536
 
 
 class Frame:
-    """Owns the bytes of one batch. They come in parts, which are shared and never copied."""
+    """The bytes of one batch. They come in parts, which are shared and never copied."""
 
     __slots__ = ("_event_start", "_open_json", "event")
 

@@ -15,7 +15,7 @@ from .response import BatchResponse
 
 
 class Poll:
-    """Owns one wait of a long poll, and what has come of it."""
+    """One wait of a long poll, and what has come of it."""
 
     __slots__ = ("_answer", "_feed", "delivery", "error", "is_over", "is_sent", "scope")
 

@@ -19,13 +19,13 @@ PROGRESS_INTERVAL = 0.25
 
 STREAM_HEADERS: Headers = (
     (b"content-type", EVENT_STREAM),
-    (b"x-accel-buffering", b"no"),  # Else nginx holds events back.
+    (b"x-accel-buffering", b"no"),  # Without this, nginx buffers events.
 )
 STALE_HEADERS: Headers = ((STALE_HEADER, b"true"),)
 
 
 class BatchResponse:
-    """Owns the response that carries one batch: a poll's answer, or the start of a stream.
+    """The response that carries one batch: a poll's answer, or the start of a stream.
 
     Its head is normally held back until the batch is ready, so that a failure can have a status.
     When the batch takes long, the head goes ahead of it, followed by filler that readers skip:

@@ -31,7 +31,7 @@ class Right(Enum):
 
 
 class Authorizer:
-    """Owns what a server knows of tokens and origins."""
+    """Identifies each request's caller by its token, and checks its origin."""
 
     def __init__(
         self,

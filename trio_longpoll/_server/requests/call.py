@@ -61,7 +61,7 @@ class AnyExchange(Protocol):
 
 
 class RouteCall:
-    """Owns one request's parsed head, and its body's share of the memory budget."""
+    """One request: its parsed head, its caller, and its body's share of the memory budget."""
 
     __slots__ = (
         "_budget",

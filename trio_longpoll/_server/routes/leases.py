@@ -15,7 +15,7 @@ from ..requests.call import RouteCall
 
 
 class Leases:
-    """Owns the count of the leases that were granted through this server, for ``max_leases``."""
+    """Counts the leases that were granted through this server, to enforce ``max_leases``."""
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend

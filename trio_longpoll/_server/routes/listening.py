@@ -34,7 +34,7 @@ LONGEST_WAIT = 600.0
 
 
 class Listening:
-    """Owns a server's feeds. Given ``streams``, it hands each stream over to them once started."""
+    """Opens and changes feeds. Given ``streams``, it hands each stream to them once started."""
 
     def __init__(self, backend: Backend, heartbeat: float, streams: EventStreams | None) -> None:
         self.closed = False

@@ -30,7 +30,7 @@ _find_tags = re.compile(r'(W/)?"([^"]*)"|([^\s,"]+)').findall
 
 
 class Publishing:
-    """Owns the count of what publishes under way will add to the state, for ``max_state_bytes``."""
+    """Checks each write against the limits, and applies it in its caller's name."""
 
     def __init__(self, backend: Backend, limits: Limits) -> None:
         self._backend = backend

@@ -23,7 +23,7 @@ WRITES_AT_ONCE = 128
 
 
 class Cluster:
-    """Owns the connections to the members, and the user's token.
+    """Makes calls to an etcd cluster, and logs in when it must.
 
     Calls go to one member until it fails, and then to the next. Each takes ``timeout`` at most,
     and then raises SourceUnavailableError.

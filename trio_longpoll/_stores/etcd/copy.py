@@ -47,7 +47,7 @@ class Step:
 
 
 class Copy:
-    """Owns the hub's state, and what else must be known about etcd's keys to keep it up to date."""
+    """Applies etcd's reads and watch events to the hub."""
 
     def __init__(self, hub: Hub, namespace: Namespace) -> None:
         self._hub = hub

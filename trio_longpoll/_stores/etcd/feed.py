@@ -57,7 +57,7 @@ class StartOverError(Exception):
 
 
 class EtcdFeed(Demand):
-    """Owns the watch and the copy, and knows how far the copy must be before it is read."""
+    """Keeps the copy up to date, and holds reads back until it has the source's own writes."""
 
     def __init__(self, hub: Hub, cluster: Cluster, namespace: Namespace) -> None:
         self.copy = Copy(hub, namespace)
@@ -91,9 +91,8 @@ class EtcdFeed(Demand):
         return self._floor
 
     def is_ready(self, names: Collection[Name], read_barrier: int) -> bool:
-        return (
-            min(read_barrier, self._floor) <= self._changes.position
-        )  # A new epoch drops the floor.
+        # A new epoch resets the floor, which frees the readers that wait for a revision of the old.
+        return min(read_barrier, self._floor) <= self._changes.position
 
     def check_soon(self) -> None:
         self._check_wanted = True
@@ -199,8 +198,8 @@ class EtcdFeed(Demand):
         self.watchdog.await_answer("etcd does not answer")
         trusted, self._just_loaded = self._just_loaded, False
         await self._read_head(None)
-        # Not from the revision after: if that one is a deletion, and is also where etcd was
-        # compacted, some releases accept the watch and leave the deletion out.
+        # Start at the last revision that we have, not at the next. If the next is a deletion, and
+        # etcd was compacted at it, some releases accept a watch from there but omit the deletion.
         request = {**self._namespace.everything, "start_revision": self.copy.watched}
         try:
             with await self._cluster.watch(request) as watch:

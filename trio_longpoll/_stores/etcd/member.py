@@ -18,7 +18,7 @@ EtcdRequest = Mapping[str, Any]
 
 
 class EtcdMember:
-    """Owns the connections to one member."""
+    """A pool of connections to one member's JSON gateway."""
 
     def __init__(self, endpoint: Endpoint, ssl_context: ssl.SSLContext | None) -> None:
         self._pool = Pool(endpoint, ssl_context)
@@ -102,7 +102,7 @@ class EtcdMember:
 
 
 class Watch:
-    """Owns a watch's connection. Each line on it is a reply, which has only whole revisions."""
+    """The response to a watch request. Each line is a reply, which has only whole revisions."""
 
     def __init__(self, member: EtcdMember, connection: Connection) -> None:
         self.member = member

@@ -24,7 +24,7 @@ class Marker(msgspec.Struct):
 
 
 class Namespace:
-    """Owns a namespace's name, and derives etcd's keys and lease ids from it."""
+    """Derives etcd's keys and lease ids from a namespace's name."""
 
     def __init__(self, name: str) -> None:
         if not isinstance(name, str):

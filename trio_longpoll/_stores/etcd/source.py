@@ -143,7 +143,8 @@ class EtcdBackend(Backend):
 
     async def revoke(self, lease_id: str) -> str:
         marker = self._feed.copy.marker
-        # A holder may tidy up after a lease that has run out, which must still count as expired.
+        # Check first that the lease lives. A tombstone for one that has run out would make its keys
+        # count as removed on purpose.
         await self._ask_about_lease("lease/timetolive", lease_id)
         number = self._namespace.lease_number(lease_id)
         await leave_tombstones(self._cluster, [tombstone_id(int(number))])

@@ -12,7 +12,7 @@ GRACE_SECONDS = 2.0
 
 
 class Watchdog:
-    """Owns the time since which the copy may have been out of date, and marks the hub stale.
+    """Marks the hub stale once the copy has been in doubt for too long.
 
     A silent member holds a call for the whole timeout, so the feed cannot wait for the failure
     before it tells anyone. So it calls ``doubt`` before it asks etcd, and ``clear`` on the answer.

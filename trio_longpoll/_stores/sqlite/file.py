@@ -20,7 +20,7 @@ WITHOUT_LOG = b"\x01\x01"
 
 
 class File:
-    """Owns the connection to a file, and the right to write to it. One thread at a time uses it."""
+    """A connection to a file, with the sole right to write. Use it from one thread at a time."""
 
     _db: sqlite3.Connection
     _guard: LogGuard

@@ -22,7 +22,7 @@ from .tables import Change, Commit
 
 
 class Group:
-    """Owns a commit that is being put together.
+    """A commit that is being put together from requests.
 
     A request that raises has added nothing. One that returns gives the snapshot id that it leaves.
     """

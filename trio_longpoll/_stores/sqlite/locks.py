@@ -105,7 +105,7 @@ def claim(database: Path) -> Iterator[None]:
 
 
 class LogGuard:
-    """Owns the locks that keep other programs from removing a database's log and its index."""
+    """The locks that keep other programs from removing a database's log and its index."""
 
     def __init__(self, database: Path) -> None:
         self._log = beside(database, "wal")

@@ -46,7 +46,7 @@ Join = Callable[[Group], str | Steps[str]]
 
 @attrs.define(eq=False)
 class QueuedWrite:
-    """Owns one request that waits for the disk, and its outcome."""
+    """A request that waits for the disk, and its outcome."""
 
     join: Join
     task: trio.lowlevel.Task
@@ -56,7 +56,7 @@ class QueuedWrite:
 
 @final
 class SQLiteBackend(Backend):
-    """Owns the file, its leases, and the requests that wait for the disk.
+    """Writes to the file by group commit, and to its hub afterwards.
 
     One task writes. Whatever is asked for while it waits on the disk makes its next commit.
     """
@@ -164,7 +164,7 @@ class SQLiteBackend(Backend):
             while True:
                 if not self._queue:
                     await self._idle_writer.park()
-                # Lets the callers that the last commit woke all get into this one.
+                # Yield once, so that all the callers that the last commit woke can join this one.
                 await trio.lowlevel.checkpoint()
                 requests = self._take_requests()
                 with trio.CancelScope(shield=True):

@@ -71,7 +71,7 @@ class Change:
 
 @attrs.define
 class Commit:
-    """Owns all that one transaction writes."""
+    """All that one transaction writes."""
 
     position: int
     #: Removals up to this position may be dropped.
@@ -97,7 +97,7 @@ class Contents:
 
 
 class Tables:
-    """Owns one epoch's place in the file's tables. The caller provides the transactions."""
+    """Reads and writes the tables, for one epoch. The caller provides the transactions."""
 
     def __init__(self, path: Path, kept_entries: int) -> None:
         self._path = path

@@ -70,7 +70,7 @@ class AioReplicaInterceptor(Admission, grpc.aio.ServerInterceptor):
 
 
 class CountedContext:
-    """Owns one call's slot, and stands in for grpcio's context in the hands of its handler.
+    """Stands in for grpcio's context in a handler's hands, and frees the call's slot.
 
     The slot must be free, and the report among the trailers, before the status is sent. On
     asyncio, ``abort`` sends it there and then, so it is not enough to wait for the handler to end.

@@ -23,7 +23,7 @@ def _set_from_thread(token: trio.lowlevel.TrioToken, event: trio.Event) -> None:
 
 
 class Completions:
-    """Owns the count of one channel's open calls, by which it keeps grpcio's thread alive.
+    """Counts one channel's open calls, in order to keep grpcio's thread alive between them.
 
     grpcio runs a channel's callbacks on one thread, which it starts when the channel gets a call
     and ends when it has none: calls made one after another would each start a thread. So the
@@ -80,7 +80,7 @@ class Completions:
 
 
 class ThreadCall(Generic[T]):
-    """Owns one blocking call on a thread from trio's cache. A cancelled wait loses nothing.
+    """One blocking call on a thread from trio's cache. A cancelled wait loses nothing.
 
     It takes nothing from ``trio.to_thread``'s limiter, which 40 quiet streams would use up.
     """

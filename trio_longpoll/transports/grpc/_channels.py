@@ -46,7 +46,7 @@ ENDS_BY_DEADLINE = (grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.CANCELLED
 
 
 class Channel:
-    """Owns a grpcio channel, and what is known of its connection."""
+    """A grpcio channel, with what is known of its connection."""
 
     def __init__(self, channel: grpc.Channel) -> None:
         self._channel: Any = channel
@@ -114,7 +114,7 @@ class Channel:
 
 
 class Channels:
-    """Owns the channels to one replica: the current one, and older ones that still have calls."""
+    """The channels to one replica: the current one, and older ones that still have calls."""
 
     def __init__(self, open_channel: Callable[[], grpc.Channel], connect_timeout: float) -> None:
         self._open_channel = open_channel

@@ -38,7 +38,7 @@ _SERVER_FAULTS = (
 
 
 class GRPCConnection:
-    """Owns the token that the replica's reports must repeat, and turns statuses into outcomes."""
+    """Makes calls to one replica, and turns their statuses into replies and errors."""
 
     def __init__(
         self,

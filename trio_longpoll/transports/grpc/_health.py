@@ -40,7 +40,7 @@ CHECK_SECONDS = 5.0
 
 
 class HealthChecks:
-    """Owns the replica's latest answer, and the one check that may be under way."""
+    """Remembers the replica's latest answer, and asks again when that has grown old."""
 
     def __init__(self, channels: Channels, background: Background) -> None:
         self._channels = channels

@@ -18,7 +18,7 @@ MOST_METHODS = 4096
 
 
 class Methods:
-    """Owns what one transport has learned of the methods that it calls, on any replica."""
+    """What one transport has learned of the methods that it calls, on any replica."""
 
     def __init__(self) -> None:
         self._streams: dict[str, bool] = {}

@@ -21,7 +21,7 @@ def read_message(call: Any) -> bytes | None:
 
 
 class Messages(trio.abc.ReceiveChannel[Any]):
-    """Owns a stream's one pending read. Each message is asked for only when the caller asks.
+    """A stream's messages. Each is read from grpcio only when the caller asks for it.
 
     grpcio's only way to read one blocks, so a stream has a thread for as long as it is waited on.
     """

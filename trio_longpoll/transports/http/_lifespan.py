@@ -34,7 +34,7 @@ async def open_lifespan(app: App, shutdown_timeout: float) -> AsyncIterator[dict
 
 
 class Lifespan:
-    """Owns the conversation with the app's lifespan task."""
+    """The conversation with the app's lifespan task."""
 
     def __init__(self) -> None:
         self.state: dict[str, Any] = {}

@@ -127,7 +127,7 @@ async def test_shed_calls_are_a_problem_of_their_model_alone():
     assert chat.shed / chat.recent == pytest.approx(0.9, abs=0.02)
     assert (embed.model, embed.shed, embed.problem) == ("embed", 0, "")
     assert service.severity == "sick"
-    assert service.problems == [f"model chat: {chat.shed} shed of the last {chat.recent} calls"]
+    assert service.problems == [f"model chat: of the last {chat.recent} calls, {chat.shed} shed"]
 
 
 @pytest.mark.parametrize(("every", "is_sick"), [(1, True), (2, True), (5, False)])

@@ -3,10 +3,13 @@
 import queue
 import threading
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from functools import partial
 
 import trio
 
 from trio_longpoll import open_client, open_host, open_server
+
+PHONE = {"width": 360, "height": 740}
 
 
 @asynccontextmanager
@@ -16,22 +19,20 @@ async def built_in(host, port=0, **options):
 
 
 @contextmanager
-def served(state, serve=built_in, **options):
+def served(state, serve=built_in, history=False, **options):
     """Give the URL of a new host, and a function that publishes to it."""
     started = queue.Queue()
     stop = trio.Event()
 
     async def run():
-        async with open_host() as host, AsyncExitStack() as stack:
+        async with open_host(history=history) as host, AsyncExitStack() as stack:
             host.notify_changed(state)
             url = await stack.enter_async_context(serve(host, **options))
             started.put((host, url, trio.lowlevel.current_trio_token()))
             await stop.wait()
 
-    def publish(updates, remove=()):
-        trio.from_thread.run_sync(
-            lambda: host.notify_changed(updates, remove=remove), trio_token=token
-        )
+    def publish(updates, **options):
+        return trio.from_thread.run(partial(host.publish, updates, **options), trio_token=token)
 
     thread = threading.Thread(target=trio.run, args=[run], daemon=True)
     thread.start()

@@ -5,7 +5,9 @@ import json
 import pytest
 from playwright.sync_api import expect
 
-from .servers import served
+from tests.support.texts import DECEIVING, ORDINARY
+
+from .servers import PHONE, served
 
 MANY = {f"key/{number:03}": number for number in range(300)}
 LONG_LIST = list(range(1000))
@@ -102,7 +104,8 @@ def test_a_value_keeps_its_place_as_it_changes_and_another_opens_at_its_start(pa
         value = page.locator("#detail-value")
         row(page, "a").click()
         value.evaluate("""pane => {
-            getSelection().setBaseAndExtent(pane.firstChild, 5, pane.firstChild, 11);
+            const text = pane.firstChild.firstChild;
+            getSelection().setBaseAndExtent(text, 5, text, 11);
             pane.scrollTop = 900;
         }""")
         publish({"a": ["chosen", *LONG_LIST, "more"]})
@@ -124,20 +127,92 @@ def test_a_value_that_is_cut_says_so_and_can_be_shown_whole(page):
         assert page.locator("#detail-value").text_content().endswith('"the end"\n]')
 
 
-def test_spaces_around_a_filter_are_ignored(page):
-    with served({"limits": 1, "other": 2}) as (url, _):
+def test_a_filter_ignores_spaces_around_it_and_how_accents_are_typed(page):
+    keys = ["cafe\u0301/1", "caf\xe9/2"]
+    with served(dict.fromkeys([*keys, "other"], 1)) as (url, _):
         page.goto(url)
-        page.get_by_label("Filter keys").fill(" limits ")
-        expect(page.locator(".key")).to_have_text(["limits"])
+        for typed in (" caf\xe9 ", "CAFE\u0301"):
+            page.get_by_label("Filter keys").fill("other")
+            expect(page.locator(".key")).to_have_count(1)
+            page.get_by_label("Filter keys").fill(typed)
+            expect(page.locator(".key")).to_have_text(keys)
 
 
 def test_values_are_shown_as_get_prints_them(page):
     value = {"443": 1.0, "80": [{}, [], -0.0, 2**64 - 1, None], 'a":{,': 'é\\"}]', "z": {"1": []}}
-    with served({'k":{': value, "unseen": "a\u202eb\xa0"}) as (url, _):
+    with served({'k":{': value, "unseen": "a\u202eb"}) as (url, _):
         page.goto(url)
         expect(page.locator(".value")).to_have_text(
-            [json.dumps(value, ensure_ascii=False, separators=",:"), r'"a\u202eb\u00a0"']
+            [json.dumps(value, ensure_ascii=False, separators=",:"), r'"a\u202eb"']
         )
         row(page, 'k":{').click()
         shown = page.locator("#detail-value").text_content()
         assert shown == json.dumps(value, ensure_ascii=False, indent=2)
+
+
+#: The top and the left of the first place where an element has some text.
+WHERE = """(element, wanted) => {
+    const nodes = document.createTreeWalker(element, NodeFilter.SHOW_TEXT);
+    while (!nodes.nextNode().data.includes(wanted));
+    const [range, at] = [new Range(), nodes.currentNode.data.indexOf(wanted)];
+    range.setStart(nodes.currentNode, at);
+    range.setEnd(nodes.currentNode, at + wanted.length);
+    const { top, left } = range.getBoundingClientRect();
+    return { top, left };
+}"""
+
+
+def test_ordinary_text_reads_as_text_in_its_order_and_what_can_deceive_is_escaped(page):
+    persian, hebrew = ORDINARY[2], "\u05e9\u05dc\u05d5\u05dd"
+    state = {"a": ORDINARY, "b": DECEIVING, "c\xa0d": {persian: hebrew, "n": 1}}
+    with served(state) as (url, _):
+        page.goto(url)
+        expect(page.locator(".key")).to_have_text(["a", "b", r"c\u00a0d"])
+        assert page.locator(".value").all_text_contents()[:2] == [
+            json.dumps(ORDINARY, ensure_ascii=False, separators=",:"),
+            json.dumps(DECEIVING, separators=",:"),
+        ]
+        page.locator(".row").last.click()
+        for shown in (page.locator(".value").last, page.locator("#detail-value")):
+            assert shown.evaluate(WHERE, persian)["left"] < shown.evaluate(WHERE, hebrew)["left"]
+
+
+@pytest.mark.parametrize("letter", ["x", "\u4e16"], ids=["narrow", "wide"])
+def test_long_keys_are_told_apart_on_a_phone_wherever_they_differ(page, letter):
+    keys = [f"{letter * 90}/{zone}/{letter * 90}/{end}" for zone in "ab" for end in "123"]
+    page.set_viewport_size(PHONE)
+    with served(dict.fromkeys(keys, 1)) as (url, _):
+        page.goto(url)
+        expect(page.locator(".key")).to_contain_text(["…"] * 6)
+        assert len(set(page.locator(".key").all_text_contents())) == 6
+        assert all(each.evaluate(IS_READABLE) for each in page.locator(".key").all())
+
+
+def test_what_is_being_read_of_a_value_stays_put_when_lines_come_above_and_below(page):
+    with served({"a": LONG_LIST}) as (url, publish):
+        page.goto(f"{url}#keys?key=a")
+        value = page.locator("#detail-value")
+        expect(value).to_contain_text("999")
+        value.evaluate("pane => { pane.scrollTop = 9000 }")
+        place = value.evaluate(WHERE, "510")
+        publish({"a": [*["above " * 40] * 7, *LONG_LIST, "below"]})
+        expect(value).to_contain_text("below")
+        assert value.evaluate(WHERE, "510") == place
+
+
+def test_a_reload_keeps_the_filter_and_the_place_and_back_closes_a_value(page):
+    page.set_viewport_size(PHONE)
+    with served(MANY) as (url, _):
+        page.goto(url)
+        page.get_by_label("Filter keys").fill("key/1")
+        expect(page.locator("#matches")).to_have_text("100 of 300")
+        page.locator("#keys").evaluate("list => { list.scrollTop = 2400 }")
+        place = row(page, "key/155").bounding_box()
+        row(page, "key/155").click()
+        page.reload()
+        expect(page.locator("#detail-value")).to_have_text("155")
+        page.go_back()
+        expect(page.locator("#detail")).to_be_hidden()
+        expect(page.get_by_role("listbox")).to_be_focused()
+        expect(page.get_by_label("Filter keys")).to_have_value("key/1")
+        assert row(page, "key/155").bounding_box() == place

@@ -35,7 +35,7 @@ def test_keys_come_change_and_go(page):
         expect(page.locator("#listener-count")).to_have_text("1")
         expect(page.locator("#peak")).to_have_text(re.compile("peak [1-9]"))
         publish({}, remove=["b"])
-        expect(page.get_by_text("This key has been removed.")).to_be_visible()
+        expect(page.get_by_text("This key has been removed")).to_be_visible()
 
 
 def test_markup_in_keys_and_values_stays_text(page):
@@ -67,6 +67,12 @@ def test_a_token_is_asked_for_kept_for_the_tab_and_never_in_a_url(page):
         field.press("Enter")
         expect(page.locator(".key")).to_have_text(["a"])
         page.reload()
+        expect(page.locator(".key")).to_have_text(["a"])
+        page.get_by_role("button", name="Sign out").click()
+        expect(field).to_be_focused()
+        expect(page.locator(".key")).to_have_count(0)
+        field.fill("s3cret")
+        field.press("Enter")
         expect(page.locator(".key")).to_have_text(["a"])
     assert all(each.startswith(url) and "s3cret" not in each for each in urls)
 
@@ -129,6 +135,7 @@ def test_a_relay_that_is_cut_off_is_not_called_live(page):
             origin.close()
             expect(page.get_by_role("status")).to_have_text("Stale")
             expect(page.locator("#notice")).to_contain_text("cut off from its own source")
+            expect(page.locator("#notice")).to_contain_text(origin_url)
             expect(page.locator(".row")).to_have_text(["a1"])
             with served({"a": 2}, port=port_of(origin_url)):
                 expect(page.get_by_role("status")).to_have_text("Live")

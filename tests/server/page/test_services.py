@@ -11,7 +11,7 @@ from trio_longpoll._routing.operating.status import read_record
 from trio_longpoll._server.access.tokens import Access
 from trio_longpoll.transports.local import LocalTransport
 
-from .servers import built_in, served
+from .servers import PHONE, built_in, served
 
 
 def records(service, ids):
@@ -89,7 +89,9 @@ def test_a_slow_and_a_failing_replica_are_named_first_with_the_reason(page):
         expect(page.locator("#alerts .name")).to_have_text(["search / z", "search / y"])
         expect(page.locator("#alerts .reason")).to_contain_text(["fail", "times as long"])
         expect(page.locator("#alerts")).to_be_in_viewport(ratio=1)
-        expect(page.locator(".id")).to_have_text(list("zyabcdm"))
+        expect(page.locator("details", has_text="search").locator(".replica .id")).to_have_text(
+            list("zyabcd")
+        )
         expect(page).to_have_title("(2) trio-longpoll")
 
 
@@ -209,8 +211,11 @@ def test_a_token_sees_what_it_may_read_and_the_page_follows_its_grant(page):
         expect(page.get_by_role("status")).to_have_text("Live")
         assert "secret" not in page.locator("body").text_content()
 
+        page.locator("#keys-tab").click()
+        page.get_by_role("option", name="replicas/shop/a").click()
         replace(allowing("flags/"))
         expect(page.locator(".key")).to_have_text(["flags/a"])
+        expect(page.locator("#detail-id")).to_have_text("This token may not read this key.")
         replace(allowing())
         expect(page.locator("#scope")).to_have_text("This token may read no keys.")
         expect(page.locator(".key, .replica")).to_have_count(0)
@@ -220,3 +225,78 @@ def test_a_token_sees_what_it_may_read_and_the_page_follows_its_grant(page):
         replace({"another": {"token": "else"}})
         expect(page.get_by_role("status")).to_have_text("No access")
         expect(page.get_by_label("This server needs a token")).to_be_focused()
+
+
+def test_what_callers_get_is_in_the_headline_and_the_title(page):
+    models = {
+        "chat": {"calls": 100, "recent": 300, "shed": 270, "waiting": 7, "waited": 1},
+        "embed": {"recent": 200, "failed": 1, "age": 12},
+    }
+    state = {"replicas/s/a": {"address": "a", "version": "v1"}}
+    state["_services/s"] = {"split": {"v1": 99.5, "v2": 0.5}}
+    with served(state | {"_routers/s/r": report(a={}) | {"models": models}}) as (url, _):
+        page.goto(url)
+        expect(page).to_have_title("(1) trio-longpoll")
+        expect(page.locator("#alerts .reason")).to_have_text(
+            "model chat: of the last 300 calls, 270 shed"
+        )
+        expect(page.locator(".model > *")).to_have_text(
+            [
+                *("chat of the last 300 calls", "100", "10%", "0%", "90%", "0%", "7 (1 s)"),
+                "embed of the last 200 calls; last call 12 s ago",
+                *("0", "99.5%", "0.5%", "0%", "0%", "0"),
+            ]
+        )
+        expect(page.locator(".wanted")).to_contain_text(["set to 99.5%", "set to 0.5%"])
+
+
+def test_a_server_that_stops_answering_is_not_live_after_two_polls(page):
+    page.clock.install()
+    with served(records("s", "a") | {"_routers/s/r": report(a={})}) as (url, _):
+        page.goto(url)
+        expect(page.locator("#verdict")).to_have_text("No problems")
+        page.clock.pause_at(page.evaluate("Date.now() / 1000 + 0.5"))
+        held = []
+        page.route("**/v1/st*", lambda route: held.append(route))
+        while not held:
+            page.clock.run_for(100)
+        page.clock.run_for(2200)
+        expect(page.locator("#verdict")).to_have_text("Health unknown")
+        expect(page).to_have_title("(Reconnecting) trio-longpoll")
+        expect(page.locator("#notice")).to_contain_text("the server does not answer")
+        page.unroute_all(behavior="ignoreErrors")
+
+
+def test_any_of_sixty_services_is_found_and_a_card_that_is_being_read_stays_put(page):
+    names = [f"service-{number:02}" for number in range(60)]
+    page.set_viewport_size(PHONE)
+    with served({f"replicas/{name}/a": {"address": "a"} for name in names}) as (url, publish):
+        page.goto(url)
+        expect(page.locator("summary h2")).to_have_text(names)
+        page.keyboard.press("Tab")
+        page.keyboard.type("E-5")
+        expect(page.locator("summary h2")).to_have_text(names[50:])
+        for _ in range(8):
+            page.keyboard.press("Tab")
+        summary = page.locator("summary", has_text="service-57")
+        expect(summary).to_be_focused()
+
+        top = summary.bounding_box()["y"]
+        publish({f"replicas/{name}/bad": None for name in ("service-57", "service-50")})
+        expect(summary).to_contain_text("1 sick")
+        assert abs(summary.bounding_box()["y"] - top) < 1
+        publish({}, remove=["replicas/service-57/a", "replicas/service-57/bad"])
+        expect(summary).to_contain_text("0 replicas")
+        expect(summary).to_be_focused()
+        assert abs(summary.bounding_box()["y"] - top) < 1
+
+        page.reload()
+        expect(page.get_by_label("Filter services")).to_have_value("E-5")
+        expect(page.locator("summary")).to_have_count(9)
+        page.get_by_label("Filter services").fill("")
+        heading = page.get_by_role("heading", name="service-30")
+        heading.evaluate("heading => heading.scrollIntoView({ block: 'center' })")
+        page.wait_for_url("**/#services")
+        top = heading.bounding_box()["y"]
+        page.reload()
+        assert abs(heading.bounding_box()["y"] - top) < 1

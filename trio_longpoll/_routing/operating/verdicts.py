@@ -46,7 +46,7 @@ def judge_callers(calls: Calls) -> str:
     if is_unserved or calls.gave_up >= max(FEWEST, GIVING_UP * recent + math.sqrt(recent)):
         counts = {"failed": calls.failed, "shed": calls.shed, "given up": calls.gave_up}
         ends = ", ".join(f"{count} {how}" for how, count in counts.items() if count)
-        wrong.append(f"{ends} of the last {recent} calls{_ago(calls)}")
+        wrong.append(f"of the last {recent} calls{_ago(calls)}, {ends}")
     return "; ".join([*wrong, _waiting(calls)] if calls.overdue else wrong)
 
 

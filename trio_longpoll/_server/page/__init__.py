@@ -7,9 +7,12 @@ from importlib.resources import files
 
 from ..._http.messages.heads import Headers
 
-STYLES = ("style", "services", "keys")
+STYLES = ("style", "services", "keys", "history")
 #: They become one script, in which each may use what those before it define.
-SCRIPTS = ("dom", "json", "feed", "plot", "state", "value", "keys", "services", "notice", "main")
+SCRIPTS = (
+    *("text", "json", "dom", "feed", "plot", "state", "place"),
+    *("history", "value", "keys", "card", "services", "notice", "main"),
+)
 
 
 @cache

@@ -2,12 +2,6 @@
 // is still wanted is never replaced, since the reader's focus and selection would go with it.
 
 const $ = (id) => document.getElementById(id);
-const number = (value) => value.toLocaleString("en");
-const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
-
-// What cannot be seen, or would reorder its neighbours, is written as a JSON escape.
-const printable = (text) => text.replace(/(?! )[\p{C}\p{Z}]/gu, (each) =>
-  each.replace(/[^]/g, (unit) => `\\u${unit.charCodeAt(0).toString(16).padStart(4, "0")}`));
 
 function element(tag, className, ...children) {
   const made = Object.assign(document.createElement(tag), { className });
@@ -28,6 +22,17 @@ function sharedLength(one, other) {
   return length;
 }
 
+// The first index below `length` that passes a test which all later ones pass too; or `length`.
+function firstWhere(length, test) {
+  let [low, high] = [0, length];
+  while (low < high) {
+    const middle = (low + high) >> 1;
+    if (test(middle)) high = middle;
+    else low = middle + 1;
+  }
+  return low;
+}
+
 // Only the part that differs is rewritten, so a selection in the rest of the text survives.
 function setText(parent, text) {
   const node = parent.firstChild ?? parent.appendChild(new Text());
@@ -40,6 +45,19 @@ function setText(parent, text) {
   node.replaceData(head, old.length - head - tail, text.slice(head, text.length - tail));
 }
 
+// Right-to-left strings get elements of their own, or they would reorder the JSON around them.
+const RIGHT_TO_LEFT = /[\u0590-\u08ff\ufb1d-\ufdff\ufe70-\ufefc\u{10800}-\u{10fff}\u{1e800}-\u{1efff}]/u;
+
+function setJSON(parent, json) {
+  const cuts = [0];
+  for (let at = json.indexOf('"'), end; at >= 0; at = json.indexOf('"', end)) {
+    end = endOfString(json, at);
+    if (RIGHT_TO_LEFT.test(json.slice(at, end))) cuts.push(at + 1, end - 1);
+  }
+  const parts = cuts.map((cut, index) => json.slice(cut, cuts[index + 1]));
+  drawList(parent, parts.entries(), (index) => element(index % 2 ? "bdi" : "span", ""), setText);
+}
+
 // Give `parent` one child for each [key, item], in order. Children are made by `make(key)`, kept
 // for as long as their key is, and passed to `draw(child, item)` each time.
 function drawList(parent, entries, make, draw) {
@@ -47,7 +65,10 @@ function drawList(parent, entries, make, draw) {
   const kept = new Map();
   for (const child of [...parent.children]) {
     if (wanted.has(child.key)) kept.set(child.key, child);
-    else child.remove();
+    else {
+      if (child.contains(document.activeElement)) parent.closest("[tabindex]")?.focus({ preventScroll: true });
+      child.remove();
+    }
   }
   const children = [...wanted.keys()].map((key) => kept.get(key) ?? Object.assign(make(key), { key }));
   // Moving a node drops the focus and the selection in it, so the others move around that one.

@@ -46,6 +46,18 @@ function parseBatch(line) {
   return batch;
 }
 
+// A page of the history, in whose entries `old` and `new` are Maps from key to JSON.
+function parseHistory(json) {
+  const page = JSON.parse(json);
+  const list = membersOf(json).get("entries").trim();
+  let end = 0;
+  for (const entry of page.entries) {
+    const fields = membersOf(list.slice(end + 1, (end = endOfValue(list, end + 1))));
+    for (const side of ["old", "new"]) entry[side] = membersOf(fields.get(side));
+  }
+  return page;
+}
+
 // JSON laid out as `trio-longpoll get` prints it. It stops once it is longer than `limit`.
 function indented(json, limit) {
   let text = "";

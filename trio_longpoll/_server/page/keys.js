@@ -5,26 +5,39 @@ const LINE_HEIGHT = 18; // These two are as in the style sheet.
 const ROW_PADDING = 12;
 const SPARE_ROWS = 10;
 const PREVIEW_LENGTH = 200;
+// Differences within this many characters of each other are seen together.
+const NEAR = 4;
 
 // Where a key is in a sorted array, or where it would go.
-function placeOf(keys, key) {
-  let [low, high] = [0, keys.length];
-  while (low < high) {
-    const middle = (low + high) >> 1;
-    if (keys[middle] < key) low = middle + 1;
-    else high = middle;
+const placeOf = (keys, key) => firstWhere(keys.length, (index) => keys[index] >= key);
+// How many columns a text takes at most. East Asian letters and emoji take two.
+const widthOf = (text) => text.length + (text.match(/[\u1100-\ud7ff\uf900-\uffff]/g)?.length ?? 0);
+
+// Where a key parts from the other sorted keys, from its end back: at most three places, well apart.
+function forksOf(keys, index) {
+  const [key, forks] = [keys[index], []];
+  for (let [low, high] = [index, index + 1]; forks.length < 3; ) {
+    const fork = Math.max(sharedLength(key, keys[low - 1] ?? ""), sharedLength(key, keys[high] ?? ""));
+    if (fork <= NEAR) break;
+    forks.unshift(fork);
+    const stem = key.slice(0, fork - NEAR);
+    [low, high] = [placeOf(keys, stem), placeOf(keys, `${stem}\uffff`)];
   }
-  return low;
+  return forks;
 }
 
-// Cut a key down to `room` characters, keeping its start and where it differs from its neighbours.
-function shortened(key, neighbours, room) {
-  if (key.length <= room) return key;
-  const differsAt = Math.max(0, ...neighbours.map((other) => sharedLength(key, other)));
-  const half = (room >> 1) - 1;
-  const from = Math.min(key.length - half, differsAt - (half >> 1));
-  if (from <= half) return `${key.slice(0, room - 1)}…`;
-  return `${key.slice(0, half)}…${key.slice(from, from + half)}${from + half < key.length ? "…" : ""}`;
+// Cut a key down to `room` columns, keeping its start, its end and where it differs from the others.
+function shortened(keys, index, room) {
+  const text = printableName(keys[index]);
+  if (widthOf(text) <= room) return text;
+  const forks = forksOf(keys, index).map((fork) => printableName(keys[index].slice(0, fork)).length);
+  const size = Math.floor((widthOf(text) > text.length ? room / 2 : room) / (forks.length + 2)) - 2;
+  let [shown, end] = ["", 0];
+  for (const middle of [0, ...forks, text.length]) {
+    const start = Math.max(0, Math.min(middle - (size >> 1), text.length - size));
+    shown += (start > end ? "…" : "") + text.slice(Math.max(start, end), (end = start + size));
+  }
+  return shown;
 }
 
 // Owns the keys that match the filter, the size of their rows, and the cursor.
@@ -46,9 +59,8 @@ class KeyList {
       this.#drawRows();
     };
     $("filter").oninput = () => {
-      this.#from = this.#cursor = null;
-      this.#list.scrollTop = 0;
-      this.draw();
+      place.set("filter", $("filter").value);
+      this.#refilter();
     };
     $("filter").onkeydown = (event) => {
       if (event.key !== "ArrowDown" && event.key !== "Enter") return;
@@ -62,6 +74,19 @@ class KeyList {
     new ResizeObserver(() => drawSoon(this.draw)).observe(this.#list);
   }
 
+  followPlace() {
+    const [filter, key] = [place.fields.get("filter") ?? "", place.fields.get("key")];
+    if (filter !== $("filter").value) {
+      $("filter").value = filter;
+      this.#refilter();
+    }
+    const closes = key === null && valuePane.key !== null;
+    valuePane.open(key);
+    this.#cursor = key ?? this.#cursor;
+    this.draw();
+    if (closes) this.#list.focus();
+  }
+
   draw = () => {
     // The scroll offset is noted as a key, so that keys added above it do not move the rows.
     const rowsAbove = this.#list.scrollTop / this.#rowHeight;
@@ -73,25 +98,28 @@ class KeyList {
       const top = (placeOf(this.#matching, topKey) + (rowsAbove % 1)) * this.#rowHeight;
       if (Math.abs(top - this.#list.scrollTop) >= 1) this.#list.scrollTop = top;
     }
+    if (state.synced && this.#room) this.#list.scrollTop += place.takeOffset("keys") ?? 0;
     this.#drawRows();
     valuePane.draw();
   };
 
-  get #filter() {
-    return $("filter").value.trim().toLowerCase();
+  #refilter() {
+    this.#from = this.#cursor = null;
+    this.#list.scrollTop = 0;
+    this.draw();
   }
 
   #match() {
-    const wanted = this.#filter;
+    const wanted = filterOf($("filter"));
     this.#from = state.sorted;
-    this.#matching = this.#from.filter((key) => key.toLowerCase().includes(wanted));
-    this.#longest = this.#matching.reduce((most, key) => Math.max(most, key.length), 0);
+    this.#matching = wanted ? this.#from.filter((key) => folded(key).includes(wanted)) : this.#from;
+    this.#longest = this.#matching.reduce((most, key) => Math.max(most, widthOf(key)), 0);
   }
 
   #drawSummary() {
     const [total, matches] = [state.updates.size, this.#matching.length];
     setText($("key-count"), state.synced ? number(total) : "");
-    setText($("matches"), this.#filter ? `${number(matches)} of ${number(total)}` : "");
+    setText($("matches"), filterOf($("filter")) ? `${number(matches)} of ${number(total)}` : "");
     $("no-keys").hidden = !state.synced || total > 0;
     $("no-match").hidden = total === 0 || matches > 0;
     this.#list.hidden = matches === 0;
@@ -136,8 +164,7 @@ class KeyList {
   }
 
   #drawRow(row, index) {
-    const neighbours = [this.#matching[index - 1] ?? "", this.#matching[index + 1] ?? ""].map(printable);
-    setText(row.parts.key, shortened(printable(row.key), neighbours, this.#room || Infinity));
+    setText(row.parts.key, shortened(this.#matching, index, this.#room || Infinity));
     Object.assign(row, {
       ariaSelected: row.key === valuePane.key, ariaPosInSet: index + 1, ariaSetSize: this.#matching.length,
     });
@@ -148,7 +175,7 @@ class KeyList {
     if (!update || row.update === update) return; // A removed key's row goes with the next `draw`.
     row.update = update;
     const more = update.json.length > PREVIEW_LENGTH ? "…" : "";
-    setText(row.parts.value, printable(update.json.slice(0, PREVIEW_LENGTH)) + more);
+    setJSON(row.parts.value, printable(update.json.slice(0, PREVIEW_LENGTH)) + more);
     if (performance.now() - update.changedAt < 500 && !matchMedia("(prefers-reduced-motion)").matches) {
       row.animate({ background: ["#f5b94240", "transparent"] }, 1000);
     }
@@ -172,19 +199,25 @@ class KeyList {
     index = Math.max(0, Math.min(index + step, this.#matching.length - 1));
     this.#cursor = this.#matching[index] ?? null;
     list.scrollTop = Math.min(index * height, Math.max(list.scrollTop, (index + 1) * height - list.clientHeight));
-    if (valuePane.key !== null) valuePane.open(this.#cursor);
+    if (valuePane.key !== null) this.#show(this.#cursor);
     this.#drawRows();
   }
 
+  // Opening the pane is a step that Back undoes, since on a phone it covers the list.
+  #show(key) {
+    place.set("key", key, valuePane.key === null && key !== null);
+    valuePane.open(key);
+  }
+
   #open(takeFocus) {
-    valuePane.open(this.#cursor);
+    this.#show(this.#cursor);
     this.draw();
     // On a phone the pane covers the list, which can then no longer hold the focus.
-    if (takeFocus || getComputedStyle(this.#list).visibility === "hidden") $("detail-value").focus();
+    if (takeFocus || getComputedStyle(this.#list).visibility === "hidden") valuePane.focus();
   }
 
   #close() {
-    valuePane.open(null);
+    this.#show(null);
     this.draw();
     this.#list.focus();
   }

@@ -1,30 +1,29 @@
 // Putting the page together: signing in, keeping it supplied, and choosing the view.
 
 const POLL_MS = 1000;
-const STALE = "this server is cut off from its own source";
-const VIEWS = ["services", "keys"];
+
+const whyStale = ({ stale_reason }) => `this server is cut off from its own source${stale_reason ? `: ${stale_reason}` : ""}`;
 
 function takeBatch(batch, isWhole) {
   state.take(batch, isWhole);
   setText($("snapshot"), batch.snapshot_id);
-  if (batch.stale) notice.report("stream", "stale", STALE);
+  if (batch.stale) notice.report("stream", "stale", whyStale(batch), batch.stale_seconds);
   else notice.clear("stream");
   drawSoon(keyList.draw);
 }
 
-// Owns the stream of keys, which starts anew whenever the server names others to watch.
+// The stream of keys, which starts anew whenever the server names others to watch.
 class Watch {
   #query = null;
   #stream = new AbortController();
 
-  set(token, { keys = [], prefixes = [] }) {
-    const pairs = [...keys.map((key) => ["key", key]), ...prefixes.map((prefix) => ["prefix", prefix])];
-    const query = new URLSearchParams(pairs).toString();
+  set(names) {
+    const query = queryOf(names);
     if (query === this.#query) return;
     this.stop();
     this.#query = query;
     this.#stream = new AbortController();
-    if (query) follow(token, query, this.#stream.signal, takeBatch, (why) => notice.report("stream", "lost", why));
+    if (query) follow(query, this.#stream.signal, takeBatch, (why) => notice.report("stream", "lost", why));
     else takeBatch({ changed: new Map(), removed: [], snapshot_id: "" }, true);
   }
 
@@ -34,43 +33,55 @@ class Watch {
 }
 
 function takeStatus(status) {
-  if (status.stale_seconds !== null) notice.report("status", "stale", STALE, status.stale_seconds);
+  if (status.stale_seconds !== null) notice.report("status", "stale", whyStale(status), status.stale_seconds);
   else notice.clear("status");
-  fleet.take(status.services);
-  const isLimited = document.body.classList.toggle("limited", !status.readable.includes(""));
-  const readable = status.grant.map(printable).join(", ");
+  Object.assign(session, { readable: status.readable, grant: status.grant });
+  fleet.take(status.services, status.age);
+  const isLimited = document.body.classList.toggle("limited", !session.mayReadUnder(""));
+  const readable = status.grant.map(printableName).join(", ");
   setText($("scope"), isLimited ? `This token may read ${readable ? `only under ${readable}` : "no keys"}.` : "");
-  if (!chosenView()) {
-    history.replaceState(null, "", status.services.length ? "#services" : "#keys");
-    showView();
+  if (!place.view) {
+    place.view = status.services.length ? "services" : "keys";
+    place.write();
+    showPlace();
   }
 }
 
 // Poll the status, which also says what this token may watch. Returns why the token was refused.
-async function keepSupplied(token) {
+async function keepSupplied() {
   const watch = new Watch();
   let countsListeners = true;
   let answeredAt = Date.now();
+  const lose = (reason) => notice.report("status", "lost", reason, (Date.now() - answeredAt) / 1000);
   for (;; await sleep(POLL_MS)) {
+    // A request may take longer and still be of use, but by then what is shown is not live.
+    const overdue = setTimeout(lose, 2 * POLL_MS, "the server does not answer");
     try {
-      const status = await getJSON("v1/status", token);
+      const status = await getJSON("v1/status");
       answeredAt = Date.now();
-      watch.set(token, status.watch);
+      watch.set(status.watch);
       takeStatus(status);
+      countsListeners &&= await countListeners();
+      $("listeners").hidden = !countsListeners;
     } catch (error) {
       if (error instanceof Refused) {
         watch.stop();
         return error.message;
       }
-      notice.report("status", "lost", reasonOf(error), (Date.now() - answeredAt) / 1000);
-      continue;
+      lose(reasonOf(error));
+    } finally {
+      clearTimeout(overdue);
     }
-    try {
-      if (countsListeners) setText($("listener-count"), number((await getJSON("v1/statistics", token)).listeners));
-    } catch (error) {
-      countsListeners = !(error instanceof Refused); // The next poll reports any other failure.
-    }
-    $("listeners").hidden = !countsListeners;
+  }
+}
+
+// Returns whether this token may know that.
+async function countListeners() {
+  try {
+    setText($("listener-count"), number((await getJSON("v1/statistics")).listeners));
+    return true;
+  } catch (error) {
+    return !(error instanceof Refused); // The next poll reports any other failure.
   }
 }
 
@@ -88,24 +99,15 @@ function drawChangeRate() {
   setText($("peak"), `peak ${number(changeRate.peak)}`);
 }
 
-const chosenView = () => VIEWS.find((view) => location.hash === `#${view}`);
-
 // The other view keeps its layout, unseen, so that the reader's place in it is kept too.
-function showView() {
+function showPlace() {
   for (const view of VIEWS) {
-    $(`${view}-view`).inert = view !== chosenView();
-    $(`${view}-tab`).ariaCurrent = view === chosenView() ? "page" : null;
+    $(`${view}-view`).inert = view !== place.view;
+    $(`${view}-tab`).ariaCurrent = view === place.view ? "page" : null;
   }
-  $(`${chosenView()}-view`)?.focus(); // So that the keyboard scrolls it.
-}
-
-// Storage is refused in some private windows; the token then lasts until a reload.
-function stored(use) {
-  try {
-    return use(sessionStorage);
-  } catch {
-    return null;
-  }
+  $(`${place.view}-view`)?.focus(); // So that the keyboard scrolls it.
+  fleet.followPlace();
+  keyList.followPlace();
 }
 
 function showSignIn(isShown) {
@@ -115,10 +117,14 @@ function showSignIn(isShown) {
 }
 
 async function connect(token) {
+  session.token = token;
+  $("sign-out").hidden = !token;
   showSignIn(false);
-  const refusal = await keepSupplied(token);
+  showPlace();
+  const refusal = await keepSupplied();
 
   stored((storage) => storage.removeItem(root));
+  $("sign-out").hidden = true;
   state.clear();
   valuePane.open(null);
   keyList.draw();
@@ -136,11 +142,22 @@ $("sign-in").onsubmit = (event) => {
   stored((storage) => storage.setItem(root, token));
   connect(token);
 };
-for (const place of document.querySelectorAll(".url")) setText(place, root.replace(/\/$/, ""));
-addEventListener("hashchange", showView);
-showView();
+$("sign-out").onclick = () => {
+  stored((storage) => storage.removeItem(root));
+  history.replaceState(null, "", location.pathname);
+  location.reload();
+};
+for (const url of document.querySelectorAll(".url")) setText(url, serverURL);
+addEventListener("hashchange", () => {
+  place.read();
+  showPlace();
+});
+addEventListener("pagehide", () => {
+  place.saveOffsets({ services: fleet.reading, keys: $("keys").scrollTop, value: $("detail-value").scrollTop });
+});
 setInterval(() => {
   drawChangeRate();
   notice.draw();
+  valuePane.draw();
 }, 1000);
 connect(stored((storage) => storage.getItem(root)));

@@ -8,11 +8,6 @@ const CONDITIONS = {
   stale: { label: "Stale", advice: "Check that source, or open another server's page." },
 };
 
-function duration(seconds) {
-  if (seconds < 120) return `${Math.floor(seconds)} s`;
-  return seconds < 7200 ? `${Math.floor(seconds / 60)} min` : `${Math.floor(seconds / 3600)} h`;
-}
-
 // Owns what the two connections, the stream and the status poll, last said of themselves.
 class Notice {
   #troubles = new Map(); // By who reported it: { kind, reason }.
@@ -39,12 +34,24 @@ class Notice {
     this.draw();
   }
 
+  get isBehind() {
+    return this.#troubles.size > 0;
+  }
+
+  // A tab in the background shows only this.
+  drawTitle() {
+    const news = this.isBehind || this.#otherwise === "refused" ? $("status").textContent : fleet.problems;
+    document.title = `${news ? `(${news}) ` : ""}trio-longpoll`;
+  }
+
   draw() {
     const troubles = [...this.#troubles.values()];
     const trouble = troubles.find(({ kind }) => kind === "lost") ?? troubles.at(-1);
     const kind = trouble?.kind ?? (state.synced ? "live" : this.#otherwise);
     setText($("status"), CONDITIONS[kind].label);
+    if (trouble || document.body.dataset.condition !== kind) drawSoon(fleet.draw);
     document.body.dataset.condition = kind;
+    this.drawTitle();
     $("notice").hidden = !trouble;
     if (!trouble) return;
     const age = duration((Date.now() - this.#since) / 1000);

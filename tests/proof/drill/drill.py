@@ -6,13 +6,27 @@ from random import Random
 
 import trio
 
-from .faults import LONGEST_PAUSE, REPLICAS, Fault, choose_round, inflict, is_long_lived, kind_of
+from trio_longpoll._core.tasks.nursery import open_hidden_nursery
+
+from .faults import (
+    LONGEST_PAUSE,
+    REPLICAS,
+    Fault,
+    choose_round,
+    inflict,
+    is_long_lived,
+    kind_of,
+    lasting,
+)
 from .fleet import open_fleet, open_http
 from .load import Load
+from .truth import WELL_WITHIN, judge_status, keep_looking
 from .vitals import SLACK, Vitals
 
 #: Seconds for all to be as before. A replica that failed several times is ejected for a while.
 RECOVERY = 90
+#: The seconds of a model's outage, of a flood, and between the floods that come among the faults.
+OUTAGE, FLOOD, BETWEEN_FLOODS = 8, 15, 45
 
 
 def say(what):
@@ -23,21 +37,45 @@ async def run_drill(directory, seconds, seed, at_once=2):
     """Print what happens, leave the logs in the directory, and return what was wrong."""
     say(f"seed {seed}, {seconds:g} s, logs in {directory}")
     random, faults, vitals, stop = Random(seed), [], Vitals(), trio.Event()
+    looks = []
     async with open_fleet(directory) as fleet:
         load = Load([fleet["gateway-0"], fleet["gateway-1"]])
 
+        async def flood():
+            with lasting("chat", "flood", FLOOD, faults, say):
+                await load.flood(FLOOD)
+
+        async def keep_flooding(end):
+            while trio.current_time() + FLOOD < end:
+                await flood()
+                await trio.sleep_until(min(end, trio.current_time() + BETWEEN_FLOODS))
+
         async def disturb(duration, *, warming_up):
             end = trio.current_time() + duration
-            while trio.current_time() < end:
-                chosen = choose_round(random, list(fleet), warming_up=warming_up, at_once=at_once)
-                async with trio.open_nursery() as nursery:
-                    for fault in chosen:
-                        faults.append(fault)
-                        nursery.start_soon(inflict, fault, fleet[fault.name], say)
+            async with trio.open_nursery() as flooding:
+                flooding.start_soon(keep_flooding, end)
+                while trio.current_time() < end:
+                    names = list(fleet)
+                    chosen = choose_round(random, names, warming_up=warming_up, at_once=at_once)
+                    async with trio.open_nursery() as nursery:
+                        for fault in chosen:
+                            faults.append(fault)
+                            nursery.start_soon(inflict, fault, fleet[fault.name], say)
 
-        async with trio.open_nursery() as loading:
+        async with trio.open_nursery() as loading, open_hidden_nursery() as looking:
             loading.start_soon(load.run, stop)
             problems = await recover(fleet, load)
+            for name in ("server-0", "server-1"):
+                looking.start_soon(keep_looking, fleet[name], looks)
+            await trio.sleep(5)
+            await flood()
+            for outage in ("fail", "hang"):
+                await trio.sleep(WELL_WITHIN + 3)
+                with lasting("embed", outage, OUTAGE, faults, say):
+                    await trio.Path(directory / "outage").write_text(outage)
+                    await trio.sleep(OUTAGE)
+                    await trio.Path(directory / "outage").write_text("")
+            await trio.sleep(WELL_WITHIN + 3)
             await disturb(seconds / 3, warming_up=True)
             # Requests pile up behind a paused gateway, and Python keeps the memory that they took.
             # So let it reach that peak before it is watched.
@@ -54,6 +92,8 @@ async def run_drill(directory, seconds, seed, at_once=2):
         problems += await judge_slots(fleet["server-0"])
         problems += judge_programs(fleet)
     problems += judge_calls(load.calls, faults, (directory / "ledger").read_text().split())
+    problems += judge_status(looks, load.calls, faults, say)
+    problems += judge_ordinary(load.calls, faults)
     for name, sign, before, after in vitals.lowest():
         say(f"{name}: {before} and then {after} {sign}")
         if after > before + SLACK[sign]:
@@ -110,11 +150,31 @@ def judge_programs(fleet):
             yield f"{name} logged a traceback, in {program.log}"
 
 
+def judge_ordinary(calls, faults):
+    """Tell how the first flood went, which has the fleet to itself. A stream must have lasted."""
+    flood = next(fault for fault in faults if fault.action == "flood")
+    during = [call for call in calls if flood.began <= call.began < flood.ended]
+    quiet = sorted(
+        c.answered - c.began for c in during if c.model == "chat" and c.tenant != "flood"
+    )
+    ends = Counter(call.error[:7] or "answered" for call in during if call.tenant == "flood")
+    say(
+        f"the flood got {dict(ends)}; beside it, its model's quiet tenants waited a median of"
+        f" {quiet[len(quiet) // 2]:.2f} s, and at most {quiet[-1]:.2f} s"
+    )
+    if not any(call.path == "/minute" and not call.error for call in calls):
+        yield "no stream lasted its minute"
+
+
 def judge_calls(calls, faults, ledger):
-    """A call may fail only if it cannot be repeated, and a fault hit its path while it ran."""
+    """A call may fail only if it cannot be repeated, and a fault hit its path while it ran.
+
+    The flood's own calls may fail too, and no others because of it.
+    """
+    calls = [call for call in calls if call.tenant != "flood"]
     failed = [call for call in calls if call.error]
     avoidable = sum(call.avoidable for call in failed)
-    times = sorted(call.ended - call.began for call in calls)
+    times = sorted(min(call.answered, call.ended) - call.began for call in calls)
     say(
         f"{len(faults)} faults, {len(calls)} requests, {len(failed)} failed"
         f" ({len(failed) / len(calls):.2%}), of which {avoidable} could have been retried;"
@@ -130,7 +190,7 @@ def judge_calls(calls, faults, ledger):
         causes[
             f"{call.method} {call.error.partition(':')[0]} at {call.gateway}, during {context}"
         ] += 1
-        if call.avoidable or not any(fault.may_break_requests for fault in during):
+        if call.avoidable or not any(fault.may_break(call) for fault in during):
             yield f"{call} failed during {context}"
     for cause, count in causes.items():
         say(f"{count} failed: {cause}")

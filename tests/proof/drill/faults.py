@@ -2,6 +2,7 @@
 
 import os
 import signal
+from contextlib import contextmanager
 
 import attrs
 import trio
@@ -39,9 +40,12 @@ class Fault:
         spared = kind_of(self.name) == "uvicorn" and not self.hits_server
         return f"{self.action} {self.name}{' (register)' * spared} for {self.seconds:.1f} s"
 
-    @property
-    def may_break_requests(self):
-        """Whether a request that cannot be repeated may fail because of this."""
+    def may_break(self, call):
+        """Whether a call that cannot be repeated may fail because of this."""
+        if self.name == call.model:
+            return self.action != "flood"
+        if call.path == "/minute":  # It outlasts even the wait of a process that stops cleanly.
+            return self.name in (call.gateway, call.replica)
         if kind_of(self.name) in REPLICAS:
             abrupt = self.action != "restart"
             return abrupt and (self.hits_server or kind_of(self.name) == "native")
@@ -66,6 +70,17 @@ def choose_round(random, names, *, warming_up, at_once=2):
         moves = kind_of(name) in REPLICAS and random.random() < 0.5
         faults.append(Fault(name, action, seconds, random.uniform(0, 2), hits_server, moves))
     return faults
+
+
+@contextmanager
+def lasting(name, action, seconds, faults, say):
+    """Note a trouble that is no process's: a model's outage, or a flood."""
+    faults.append(fault := Fault(name, action, seconds, 0, False, False, trio.current_time()))
+    say(fault)
+    try:
+        yield
+    finally:
+        fault.ended = trio.current_time()
 
 
 async def inflict(fault, program, say):

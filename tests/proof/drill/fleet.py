@@ -25,6 +25,11 @@ PATIENCE = 90
 _NO_TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
 
+def model_of(replica):
+    """Each model has three replicas, of both kinds."""
+    return "chat" if replica in ("uvicorn-0", "native-1", "uvicorn-2") else "embed"
+
+
 def open_http(timeout):
     return httpx.AsyncClient(timeout=timeout, trust_env=False, verify=_NO_TLS)
 
@@ -124,18 +129,19 @@ def _programs(directory, etcd):
 
     def gateway(name, urls):
         flags = "--port=PORT", "--idempotent=PUT", "--attempt-timeout=2", "--reply-timeout=10"
-        flags = *flags, "--tenant-header=tenant"
+        flags = *flags, "--tenant-header=tenant", "--openai"
         command = *COMMAND, "gateway", "drill", "--drain-delay=0", *flags, "--url", ",".join(urls)
         return Program(name, directory, "/_gateway/ready", *command)
 
     def registered(name, urls):
-        flags = "--id", name, "--check=/health", "--url", ",".join(urls)
+        flags = "--id", name, "--check=/health", "--model", model_of(name), "--url", ",".join(urls)
         register = *COMMAND, "register", "drill", "http://127.0.0.1:PORT", *flags
         uvicorn = sys.executable, "-m", "uvicorn", f"{APP}:app", "--port=PORT", "--no-access-log"
         return Program(name, directory, "/health", *register, "--", *uvicorn)
 
     def native(name, urls):
-        return Program(name, directory, "/health", sys.executable, "-m", APP, "PORT", *urls)
+        command = sys.executable, "-m", APP, "PORT", model_of(name), *urls
+        return Program(name, directory, "/health", *command)
 
     servers = [serve(f"server-{index}", "--etcd", etcd.urls) for index in range(2)]
     direct = [server.url for server in servers]
@@ -157,6 +163,7 @@ def _programs(directory, etcd):
 @asynccontextmanager
 async def open_fleet(directory):
     """Give the programs by name, once all are ready. They start at once, as after a power cut."""
+    (directory / "outage").touch()
     with run_etcd(directory, 3) as etcd:
         programs = _programs(directory, etcd)
         try:

@@ -10,15 +10,16 @@ from tests.support.soak import in_the_soak
 from .drill import judge_calls, run_drill
 from .faults import Fault, choose_round, kind_of
 from .load import Call
+from .truth import Look, judge_status
 
-SECONDS = 600
+SECONDS = 500
 
 
 @in_the_soak
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 # httpx leaves this generator open when a gateway is killed in the middle of a request's body.
 @pytest.mark.filterwarnings("ignore:Async generator 'httpx._content.ByteStream:ResourceWarning")
-@pytest.mark.timeout(SECONDS + 600)
+@pytest.mark.timeout(SECONDS + 700)
 async def test_a_fleet_under_faults_loses_no_retryable_request_and_stays_flat(tmp_path):
     assert await run_drill(tmp_path, SECONDS, seed=Random().randrange(10_000)) == []
 
@@ -44,3 +45,16 @@ def test_only_a_request_that_a_fault_cut_off_may_fail(name, action, avoidable, l
     fault = Fault(name, action, 1, 0, hits_server=False, moves=False, began=0, ended=2)
     call = Call(1, "POST", "/", 0, began=1, ended=2, error="502", avoidable=avoidable)
     assert len(list(judge_calls([call], [fault], ledger))) == problems
+
+
+@pytest.mark.parametrize("trouble", [{"error": "500"}, {"ended": 20}], ids=["failing", "waiting"])
+@pytest.mark.parametrize(
+    ("sick_from", "sick_until", "wrong"), [(14, 34, 0), (17, 34, 1), (14, 37, 1)]
+)
+def test_the_status_must_follow_callers_within_seconds(trouble, sick_from, sick_until, wrong):
+    calls = [
+        Call(at, "GET", "/", 0, began=at, **{"ended": at} | (trouble if 10 <= at < 20 else {}))
+        for at in range(40)
+    ]
+    looks = [Look(at, 2, *[sick_from <= at < sick_until] * 2) for at in range(40)]
+    assert len(list(judge_status(looks, calls, [], print))) == wrong

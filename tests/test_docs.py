@@ -10,7 +10,7 @@ import trio
 
 from tests.support.programs import ROOT, open_child
 from tests.test_surface import public_modules
-from trio_longpoll._cli.flags import build_parser
+from trio_longpoll._cli.program import build_parser
 
 DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", *(each for each in DOCS.rglob("*.md") if "_build" not in each.parts)]

@@ -18,7 +18,7 @@ import pytest
 import trio
 
 import trio_longpoll
-from trio_longpoll._cli.flags import build_parser
+from trio_longpoll._cli.program import build_parser
 from trio_longpoll._server.api import StateAPI
 from trio_longpoll._server.requests.authorizer import Authorizer
 

@@ -11,7 +11,7 @@ import trio
 
 from tests.cli.running import finish, open_command
 from tests.support.programs import ROOT
-from trio_longpoll._cli.flags import build_parser
+from trio_longpoll._cli.program import build_parser
 
 
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT])

@@ -5,7 +5,7 @@ import trio
 
 from tests.cli.running import finish, open_command, state_of
 from trio_longpoll import Access, SourceUnavailableError, open_client, open_server
-from trio_longpoll._cli.flags import parse_arguments
+from trio_longpoll._cli.program import parse_arguments
 from trio_longpoll._cli.steering import edit_settings
 
 KEY = "_services/llm"

@@ -133,7 +133,7 @@ FAULTS = [
     ),
     Fault(
         "stop a registered server before routers hear of its removal",
-        "_cli/registering.py",
+        "_cli/sidecar/draining.py",
         "listing.unlisted_at + options.drain_delay\n",
         "listing.unlisted_at\n",
         "tests/cli/test_register.py -k whole_delay",

@@ -1,5 +1,6 @@
 """``load``, which publishes a file once or follows it."""
 
+import datetime
 import logging
 import math
 import os
@@ -11,25 +12,25 @@ from typing import Any, NoReturn
 
 import trio
 
+from .._core.arguments import check_key
 from .._core.errors import AuthError, LimitError, SourceUnavailableError
 from .._core.source import Source
 from .._core.tasks.alarm import Alarm
 from .._core.tasks.backoff import Backoff
 from .._core.tasks.nursery import open_hidden_nursery
 from .._core.tasks.signals import until_signalled
-from .._files import LONGEST_WAIT_SECONDS, Document, FollowedFile
+from .._files import LONGEST_WAIT_SECONDS, Document, FollowedFile, parse
 from .._routing.discovery.registration import MARK
 from .._routing.operating.status import RECORDS, REPORTS
 from .._server.access.holders import HOLDERS
-from .._wire.values import encode
+from .._wire.values import encode, encode_value
 from .command import Command, add_force, add_list, add_writing
 from .connecting import connect
 from .current import read, read_unleased, values_of
-from .documents import STDIN, parse_state, read_bytes
 from .edits import Change, RefusedError, check_usable, edit, is_settings, keep_steering, steering_of
 from .output import count, warn
 from .signals import catch_reloads
-from .writing import report
+from .writing import STDIN, read_bytes, report
 
 logger = logging.getLogger("trio_longpoll.cli")
 
@@ -64,7 +65,7 @@ def _is_special(path: str) -> bool:
 def _read_state(options: Namespace, content: bytes) -> Document:
     """The keys to publish, after the checks that need no server."""
     format = options.format or ("toml" if options.file.lower().endswith(".toml") else "json")
-    state = parse_state(content, format)
+    state = _parse_state(content, format)
     leased = [key for key, value in state.items() if _looks_leased(key, value)]
     if options.skip_leased:
         for key in leased:
@@ -78,6 +79,35 @@ def _read_state(options: Namespace, content: bytes) -> Document:
     if not options.force:
         check_usable(state)
     return state
+
+
+def _parse_state(content: bytes, format: str) -> Document:
+    """The top-level keys of a file. Raises ValueError."""
+    state = parse(content, format)
+    if not isinstance(state, dict):
+        raise ValueError('the top level must be an object of keys, as in {"limit": 10}')
+    try:
+        if format == "toml":
+            state = {key: _with_dates_as_text(value) for key, value in state.items()}
+        for key, value in state.items():
+            encode_value(check_key(key), value)
+    except LimitError as error:
+        raise ValueError(str(error)) from None
+    except RecursionError:
+        raise ValueError("it nests too deep") from None
+    return state
+
+
+def _with_dates_as_text(value: Any) -> Any:
+    match value:
+        case dict():
+            return {key: _with_dates_as_text(each) for key, each in value.items()}
+        case list():
+            return [_with_dates_as_text(each) for each in value]
+        case datetime.date() | datetime.time():
+            return value.isoformat()
+        case _:
+            return value
 
 
 def _looks_leased(key: str, value: object) -> bool:

@@ -17,20 +17,17 @@ from typing import Any
 import trio
 
 from .._core.arguments import check_count
-from .._core.errors import AuthError, LimitError
 from .._core.tasks.nursery import open_hidden_nursery
 from .._core.tasks.signals import until_signalled
 from .._routing.discovery.naming import default_id
-from .._routing.operating.reports import TTL as REPORT_TTL
-from .._routing.operating.reports import reports_prefix
 from .._routing.replica import Replica, check_service, prefix_of, to_record
 from .._wire.values import encode_value
 from .command import Command, add_list
 from .connecting import connect
 from .sidecar.checks import parse_check, port_of
 from .sidecar.child import Child, open_child
+from .sidecar.draining import drain
 from .sidecar.listing import Checker, ServerListing
-from .sidecar.routers import Routers
 from .signals import catch_reloads
 
 logger = logging.getLogger("trio_longpoll.register")
@@ -39,11 +36,6 @@ PORT = "{port}"
 
 #: The fields of the record whose flags have the same names.
 FIELDS = ["max_ongoing_requests", "weight", "version", "node", "zone", "metadata"]
-
-_CANNOT_TELL = (
-    "cannot tell whether routers still use the server, so it runs on for all of --drain-timeout; "
-    "for a prompt stop, let the token read %r: %s"
-)
 
 
 async def register(options: Namespace) -> int:
@@ -85,43 +77,8 @@ async def register(options: Namespace) -> int:
                 await exited.wait()
         finally:
             with trio.CancelScope(shield=True):
-                await _drain(options, listing, exited)
+                await drain(options, listing, exited)
     return 0 if child is None else child.exit_code
-
-
-async def _drain(options: Namespace, listing: ServerListing, exited: trio.Event) -> None:
-    """Wait until the routers have let go of the unlisted server, or until it has ended anyway."""
-
-    async def cancel_at_exit() -> None:
-        await exited.wait()
-        nursery.cancel_scope.cancel()
-
-    if not await listing.confirm_removal():
-        listing.disturbed_at = math.inf
-    async with open_hidden_nursery() as nursery:
-        nursery.start_soon(cancel_at_exit)
-        heard_at = listing.unlisted_at + options.drain_delay
-        if listing.snapshot_id is None or not options.drain_timeout:
-            await trio.sleep_until(heard_at)
-            return
-        # A source that has lost our record may have lost routers' reports too.
-        patience = min(REPORT_TTL, listing.disturbed_at + REPORT_TTL - trio.current_time())
-        if patience > 0:
-            nursery.start_soon(listing.turn_routers_away)
-        routers = Routers(listing.service, listing.replica, listing.snapshot_id)
-        with trio.move_on_at(max(heard_at, trio.current_time()) + options.drain_timeout):
-            try:
-                # A refusal ends a client, and the token need not allow reading reports. So this
-                # has a client of its own.
-                async with connect(options) as client:
-                    await routers.wait_until_done(client, heard_at, patience)
-                return
-            except (AuthError, LimitError) as error:
-                logger.warning(_CANNOT_TELL, reports_prefix(listing.service), error)
-                await trio.sleep_forever()
-        logger.warning(
-            "giving up after %g s (--drain-timeout): %s", options.drain_timeout, routers.doubts()
-        )
 
 
 def _choose_port(options: Namespace) -> int:

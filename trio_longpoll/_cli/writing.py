@@ -1,13 +1,14 @@
 """``put`` and ``delete``."""
 
+import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Collection
+from pathlib import Path
 
 from .._files import parse
 from .command import Command, add_force, add_names, add_writing
 from .connecting import connect
 from .current import read
-from .documents import STDIN, read_bytes
 from .edits import (
     Change,
     RefusedError,
@@ -19,6 +20,14 @@ from .edits import (
     steering_of,
 )
 from .output import Style, count, json_line, name, show
+
+STDIN = "-"
+
+
+def read_bytes(path: str) -> bytes:
+    if path == STDIN and sys.stdin is None:
+        raise ValueError("it is closed")
+    return sys.stdin.buffer.read() if path == STDIN else Path(path).read_bytes()
 
 
 async def put(options: Namespace) -> None:

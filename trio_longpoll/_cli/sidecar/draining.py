@@ -7,20 +7,67 @@ says nothing, and its router is waited for.
 
 import logging
 import math
+from argparse import Namespace
 
 import attrs
 import trio
 
+from ..._core.errors import AuthError, LimitError
 from ..._core.source import Source
 from ..._core.state.batch import Batch
 from ..._core.state.snapshots import parse_id
+from ..._core.tasks.nursery import open_hidden_nursery
+from ..._routing.operating.reports import TTL as REPORT_TTL
 from ..._routing.operating.reports import fingerprint, read_report, reports_prefix
 from ..._routing.replica import Replica
+from ..connecting import connect
+from .listing import ServerListing
 
 logger = logging.getLogger("trio_longpoll.register")
 
 #: How often to look again while no report changes. Time passes, and a relay may catch up.
 LOOK_SECONDS = 0.1
+
+
+_CANNOT_TELL = (
+    "cannot tell whether routers still use the server, so it runs on for all of --drain-timeout; "
+    "for a prompt stop, let the token read %r: %s"
+)
+
+
+async def drain(options: Namespace, listing: ServerListing, exited: trio.Event) -> None:
+    """Wait until the routers have let go of the unlisted server, or until it has ended anyway."""
+
+    async def cancel_at_exit() -> None:
+        await exited.wait()
+        nursery.cancel_scope.cancel()
+
+    if not await listing.confirm_removal():
+        listing.disturbed_at = math.inf
+    async with open_hidden_nursery() as nursery:
+        nursery.start_soon(cancel_at_exit)
+        heard_at = listing.unlisted_at + options.drain_delay
+        if listing.snapshot_id is None or not options.drain_timeout:
+            await trio.sleep_until(heard_at)
+            return
+        # A source that has lost our record may have lost routers' reports too.
+        patience = min(REPORT_TTL, listing.disturbed_at + REPORT_TTL - trio.current_time())
+        if patience > 0:
+            nursery.start_soon(listing.turn_routers_away)
+        routers = Routers(listing.service, listing.replica, listing.snapshot_id)
+        with trio.move_on_at(max(heard_at, trio.current_time()) + options.drain_timeout):
+            try:
+                # A refusal ends a client, and the token need not allow reading reports. So this
+                # has a client of its own.
+                async with connect(options) as client:
+                    await routers.wait_until_done(client, heard_at, patience)
+                return
+            except (AuthError, LimitError) as error:
+                logger.warning(_CANNOT_TELL, reports_prefix(listing.service), error)
+                await trio.sleep_forever()
+        logger.warning(
+            "giving up after %g s (--drain-timeout): %s", options.drain_timeout, routers.doubts()
+        )
 
 
 @attrs.define

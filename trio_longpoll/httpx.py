@@ -161,9 +161,8 @@ class _Exchange:
             yield
         except tuple(ERRORS) as caught:
             error = caught if self.upload is None else self.upload.error or caught
-            if error is not caught and not isinstance(
-                error, UploadError | trio.ClosedResourceError
-            ):
+            is_ours = error is caught or isinstance(error, UploadError | trio.ClosedResourceError)
+            if not is_ours:
                 raise error from None
             name = next(name for kind, name in ERRORS.items() if isinstance(error, kind))
             if isinstance(error, ReplicaUnavailableError) and not error.maybe_ran:
@@ -222,7 +221,7 @@ def _body_class(library: ModuleType) -> type[_Body]:
 
 
 async def _on_thread(function: Callable[[], Any]) -> Any:
-    # With a limiter of its own, since slow bodies must not use up the threads for DNS.
+    # A slow body must not hold one of trio's default threads, which look-ups in DNS need too.
     limiter = trio.CapacityLimiter(1)
     return await trio.to_thread.run_sync(function, abandon_on_cancel=True, limiter=limiter)
 

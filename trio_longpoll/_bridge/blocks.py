@@ -10,6 +10,7 @@ import logging
 import math
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
+from functools import partial
 from types import TracebackType
 from typing import Any, TypeVar
 
@@ -19,7 +20,7 @@ from .._core.tasks.nursery import raise_together
 from .._routing.tasks.nesting import latest_call
 from ..transports._deadlines import deadline_is_for_opening
 from .forks import Reopener
-from .jobs import Job, check_may_await, check_may_block, deadline_after
+from .jobs import Job, check_may_await, check_may_block, deadline_after, work
 from .portal import Flag, Portal
 
 logger = logging.getLogger("trio_longpoll")
@@ -28,10 +29,10 @@ T = TypeVar("T")
 
 
 class RemoteBlock(Job[T]):
-    """Owns one block on the trio thread, and the exception with which its caller left it.
+    """A job that holds a block open on the trio thread until its caller leaves.
 
     ``wrap`` turns the trio object that the block gives into one that the caller can use. The
-    timeout is only for entering. A ``root`` block is a client's, and owns the thread itself.
+    timeout is only for entering. A ``root`` block is a client's: it starts and ends the thread.
     """
 
     def __init__(
@@ -66,7 +67,7 @@ class RemoteBlock(Job[T]):
     def begin(self) -> None:
         self._deadline = deadline_after(self.timeout)
         if self.root:
-            self.portal.launch(self)
+            self.portal.launch(partial(work, self.portal, self), self.end)
         else:
             self.portal.post(self.start)
 

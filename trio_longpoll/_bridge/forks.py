@@ -38,7 +38,7 @@ class Reopener:
     _attempts: dict[int, _Attempt] = attrs.Factory(dict)
 
     def given(self, *, is_hurried: bool) -> Any:
-        """Return what the block gives here. If hurried, it may raise :exc:`TimeoutError`."""
+        """Return what the block gives in this process. If hurried, it may raise TimeoutError."""
         attempt = self._attempts.setdefault(os.getpid(), new := _Attempt())
         if attempt is new:
             threading.Thread(target=self._enter, args=[new], daemon=True).start()

@@ -53,7 +53,7 @@ class Handle(Generic[InnerT]):
     @property
     def _portal(self) -> Portal:
         if self._bound[0].forked:
-            # A callback must not wait for long, since the opening needs the thread that it is on.
+            # Opening it again needs the trio thread, so a callback there must not wait for long.
             self._reopen(is_hurried=trio.lowlevel.in_trio_run())
         return self._bound[0]
 
@@ -129,7 +129,7 @@ class ValueHandle(Handle[Value[T]]):
         return self._bound[0].forked or self._bound[1].stale
 
     def _try_to_reopen(self) -> None:
-        """A read outlasts a server that is down. Meanwhile, a child has its parent's last value."""
+        """A read must not fail while the server is down, so the parent's value stays till then."""
         with suppress(TimeoutError, LongPollError, ValueError):
             self._reopen(is_hurried=True)
 
@@ -195,8 +195,6 @@ class RegistrationHandle(Handle[Registration]):
 
 
 class ChunksHandle(Handle[Chunks[T]]):
-    """Owns the mailbox through which a stream's chunks cross."""
-
     def __init__(self, portal: Portal, inner: Chunks[T]) -> None:
         super().__init__(portal, inner)
         self._mailbox = Mailbox(portal, inner.receive)
@@ -217,7 +215,7 @@ class ChunksHandle(Handle[Chunks[T]]):
 
 
 class PendingHandle(Handle[PendingCall[T]]):
-    """Owns a copy of a submitted call's outcome, which any thread can read at any time."""
+    """Keeps a copy of a submitted call's outcome, so that any thread can read it at any time."""
 
     _response: T
 

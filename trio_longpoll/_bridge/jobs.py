@@ -3,6 +3,10 @@
 A caller that is interrupted, by Ctrl-C or by asyncio's cancellation, cancels its job and waits
 until that has ended, as a trio task would: the slot is free before the caller goes on. If it is
 interrupted again it stops waiting, and the job ends by itself.
+
+Starting a task and its cancel scope would be most of what the trio thread spends on a call. So a
+task whose job went well keeps its scope and waits for another. One whose job failed or was
+cancelled ends, since a cancelled scope cannot be used again.
 """
 
 import asyncio
@@ -11,7 +15,7 @@ import math
 import threading
 import time
 from collections.abc import Awaitable, Callable
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import trio
 
@@ -21,6 +25,9 @@ from .._routing.tasks.nesting import Frame, latest_call
 from .portal import Flag, Portal
 
 T = TypeVar("T")
+
+#: How many tasks may wait for a job. After a larger burst, the rest end.
+MOST_IDLE = 256
 
 
 class CallTimeoutError(TimeoutError, trio.TooSlowError):
@@ -59,7 +66,7 @@ def check_may_await(portal: Portal) -> asyncio.AbstractEventLoop:
 
 
 class Job(Generic[T]):
-    """Owns one call of an async function on the trio thread: its cancel scope and its outcome.
+    """One call of an async function on the trio thread, with its cancel scope and its outcome.
 
     The function runs in a copy of its caller's context, so tracing follows it across.
     """
@@ -133,11 +140,15 @@ class Job(Generic[T]):
     # For the trio thread
 
     def start(self) -> None:
-        if self.portal.workers.nursery is None:
+        if self.portal.nursery is None:
             self.client_closed = True
             self.end(_closed_error())
-        elif not self.ended.is_set:
-            self.portal.workers.start(self)
+        elif self.ended.is_set:
+            return
+        elif self.portal.idle:
+            self.portal.idle.pop()(self)
+        else:
+            self.context.run(self.portal.nursery.start_soon, work, self.portal, self)
 
     async def run(self, scope: trio.CancelScope) -> None:
         if self._cancelled:
@@ -174,8 +185,46 @@ class Job(Generic[T]):
             self.end(None)
 
 
+async def work(portal: Portal, job: Job[Any] | None) -> None:
+    """Run a job on the current task, and then those that ``Job.start`` hands to it."""
+    try:
+        with trio.CancelScope() as scope:
+            while job is not None:
+                await job.run(scope)
+                job.end(None)
+                job = None  # An idle task must not keep the last reply alive.
+                if scope.deadline != math.inf:
+                    scope.deadline = math.inf
+                if portal.nursery and not scope.cancel_called and len(portal.idle) < MOST_IDLE:
+                    job = await _wait_for_job(portal)
+        if job is not None:
+            job.end_cancelled()
+    except BaseException as error:
+        if job is None:
+            raise
+        job.end(error)
+
+
+async def _wait_for_job(portal: Portal) -> Job[Any]:
+    task, handed = trio.lowlevel.current_task(), []
+
+    def hand_over(job: Job[Any]) -> None:
+        task.context = job.context
+        handed.append(job)
+        trio.lowlevel.reschedule(task)
+
+    def abort(_: object) -> trio.lowlevel.Abort:
+        portal.idle.remove(hand_over)
+        return trio.lowlevel.Abort.SUCCEEDED
+
+    task.context = contextvars.Context()  # An idle task must not keep a caller's variables alive.
+    portal.idle.append(hand_over)
+    await trio.lowlevel.wait_task_rescheduled(abort)
+    return handed.pop()
+
+
 def run_briefly(portal: Portal, function: Callable[[], T]) -> T:
-    """Run a function that never waits on the trio thread. A callback, which is there, may too."""
+    """Run a plain function on the trio thread. In a callback, which is there, just call it."""
     if not portal.forked and threading.current_thread() is portal.thread:
         return function()
 

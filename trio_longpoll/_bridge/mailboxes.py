@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 
 class Mailbox(Generic[T]):
-    """Owns what has been received on the trio thread, and that no caller has taken yet."""
+    """Holds what has been received on the trio thread until a caller takes it."""
 
     def __init__(self, portal: Portal, receive: Callable[[], Awaitable[T]]) -> None:
         self._portal = portal
@@ -54,7 +54,7 @@ class Mailbox(Generic[T]):
 
 
 class BatchMailbox(Mailbox[Batch]):
-    """Owns a listener, the names that it watches, and at most one batch that no caller has taken.
+    """A listener's mailbox, which holds at most one batch.
 
     That batch must behave as if it were still pending in the listener. So later changes are merged
     into it, and keys that are no longer watched are taken out of it.
@@ -107,11 +107,8 @@ class BatchMailbox(Mailbox[Batch]):
     def _still_watched(self, batch: Batch) -> Batch:
         prefixes = tuple(self._prefixes)
 
-        def is_under_a_prefix(name: str) -> bool:
-            return name.startswith(prefixes)
-
         def is_watched(key: str) -> bool:
-            return key in self._keys or is_under_a_prefix(key)
+            return key in self._keys or key.startswith(prefixes)
 
         changed = {key: update for key, update in batch.changed.items() if is_watched(key)}
         removed = frozenset(filter(is_watched, batch.removed))
@@ -119,7 +116,7 @@ class BatchMailbox(Mailbox[Batch]):
             batch,
             changed=MappingProxyType(changed),
             removed=removed,
-            complete=tuple(filter(is_under_a_prefix, batch.complete)),
+            complete=tuple(each for each in batch.complete if each.startswith(prefixes)),
             expired=batch.expired & removed,
         )
 

@@ -12,14 +12,13 @@ import sys
 import threading
 import weakref
 from collections import defaultdict, deque
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import trio
 
 from .._core.tasks.nursery import open_hidden_nursery
-from .workers import Work, Workers
 
 T = TypeVar("T")
 
@@ -29,7 +28,7 @@ MOST_TURNS = 4
 
 
 class Flag:
-    """Owns a value that the trio thread sets once, and the one thread or task that waits for it."""
+    """An event that the trio thread sets once, and that one thread or asyncio task waits for."""
 
     __slots__ = ("is_set", "waiter")
 
@@ -54,10 +53,13 @@ class Flag:
 
 
 class Portal(trio.abc.Instrument):
-    """Owns one client's trio thread, its inbox, and the flags whose waiters are yet to be woken."""
+    """One client's trio thread, with its inbox and the flags whose waiters are yet to be woken."""
 
     def __init__(self) -> None:
-        self.workers = Workers()
+        #: The parent of the tasks that run jobs. It is None unless the client is open.
+        self.nursery: trio.Nursery | None = None
+        #: For each such task that is idle, the function that hands it a job.
+        self.idle: list[Callable[[Any], None]] = []
         self.forked = False
         self.thread = threading.Thread()
         self._token: trio.lowlevel.TrioToken | None = None
@@ -69,11 +71,13 @@ class Portal(trio.abc.Instrument):
 
     # For callers
 
-    def launch(self, root: Work) -> None:
-        """Start the thread, which runs until this job, the client's block, has ended."""
+    def launch(
+        self, main: Callable[[], Awaitable[None]], fail: Callable[[BaseException], None]
+    ) -> None:
+        """Start the thread, which runs until ``main``, the client's block, has ended."""
         # A daemon, so that a client that is never closed lets the interpreter exit.
         self.thread = threading.Thread(
-            target=self._run, args=[root], name="trio_longpoll", daemon=True
+            target=self._run, args=[main, fail], name="trio_longpoll", daemon=True
         )
         self.thread.start()
 
@@ -129,12 +133,12 @@ class Portal(trio.abc.Instrument):
 
     @asynccontextmanager
     async def serving(self, opening: AbstractAsyncContextManager[T]) -> AsyncIterator[T]:
-        """Open the client and take calls. Those end before it does, so leases can be revoked."""
-        async with opening as client, open_hidden_nursery() as self.workers.nursery:
+        """Open the client and take jobs. They end before it closes, so a lease is still revoked."""
+        async with opening as client, open_hidden_nursery() as self.nursery:
             try:
                 yield client
             finally:
-                self.workers.nursery = None
+                self.nursery = None
 
     def set(self, flag: Flag) -> None:
         if not flag.is_set:
@@ -148,16 +152,16 @@ class Portal(trio.abc.Instrument):
             if timeout > 0 or self._turns >= MOST_TURNS:
                 self._wake_waiters()
 
-    def _run(self, root: Work) -> None:
+    def _run(self, main: Callable[[], Awaitable[None]], fail: Callable[..., None]) -> None:
         async def begin() -> None:
             self._token = trio.lowlevel.current_trio_token()
             self._run_inbox()
-            await self.workers.work(root)
+            await main()
 
         try:
             trio.run(begin, instruments=[self])
         except BaseException as error:  # Such as having no file descriptor left for trio's loop.
-            root.end(error)
+            fail(error)
         self._wake_waiters()
 
     def _run_inbox(self) -> None:

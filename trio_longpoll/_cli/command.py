@@ -66,17 +66,15 @@ def add_output(parser: argparse.ArgumentParser) -> None:
 
 @attrs.frozen
 class Command:
-    """One command. A module lists its own in ``COMMANDS``, and ``flags.py`` gathers them.
+    """One command. A module lists its own in ``COMMANDS``, and ``program.py`` gathers them.
 
     Attributes:
         run: Does the work, and gives the command its name. It may return an exit code. The errors
             that ``exits.py`` knows become one line on standard error, and their own exit code.
         summary: For ``--help``, in lower case and with no full stop.
         add_flags: Adds the command's own arguments.
-        log_level: What to log when ``--log-level`` is not given. A command that ends by itself has
-            only its one line of error to say. One that has a ``--watch`` logs warnings with it.
+        log_level: The default of ``--log-level``. With ``--watch`` it is "WARNING".
         connects: Whether it takes the flags that ``connect`` reads.
-        trailing: The attribute that gets, untouched, all the arguments after the first ``--``.
         token_variable: The variable to name when a server asks for a token.
     """
 
@@ -85,5 +83,4 @@ class Command:
     add_flags: Callable[[argparse.ArgumentParser], None]
     log_level: str = attrs.field(default="CRITICAL", kw_only=True)
     connects: bool = attrs.field(default=True, kw_only=True)
-    trailing: str | None = attrs.field(default=None, kw_only=True)
     token_variable: str = attrs.field(default="TRIO_LONGPOLL_TOKEN", kw_only=True)

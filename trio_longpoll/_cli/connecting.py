@@ -68,8 +68,8 @@ def server_context(
 class _FollowedContext(ssl.SSLContext):
     """Gives each new connection the certificates that are in some files at that time.
 
-    A look at the files costs far less than the handshake that follows it. So no signal is needed,
-    which is as well, since Kubernetes sends none when it renews a mounted Secret.
+    Kubernetes sends no signal when it renews a mounted Secret, so the files are looked at before
+    each handshake. That costs far less than the handshake itself.
     """
 
     _load: Callable[[], ssl.SSLContext]

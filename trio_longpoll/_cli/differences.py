@@ -16,16 +16,8 @@ def differences(
     """Each key, and under it the lines of its JSON that differ. A mapping lacks an absent key."""
     for key in keys:
         before, after = (json_lines(each[key]) if key in each else [] for each in (old, new))
-        note = (
-            "unchanged"
-            if before == after
-            else "added"
-            if not before
-            else ""
-            if after
-            else "removed"
-        )
-        yield Style.CYAN(name(key)) + (f" ({note})" if note else "")
+        note = "" if before and after else " (added)" if after else " (removed)"
+        yield Style.CYAN(name(key)) + (" (unchanged)" if before == after else note)
         for line in islice(unified_diff(before, after, lineterm=""), 3, None):  # Past the headers.
             if line.startswith("@@"):
                 yield Style.DIM("  ...")

@@ -1,4 +1,4 @@
-"""The checks and the care with which commands write the keys that routers read.
+"""How commands write: dry runs, the checks that ``--force`` skips, and edits of settings.
 
 A service's settings are one key with several owners. Its split and its drains are set by an
 operator during a roll-out, and its other fields by whoever tunes the service, often from a file.
@@ -157,7 +157,7 @@ async def check_split(source: Source, key: str, before: object, change: Change) 
     if split is None or split == read_settings(before).split:
         return
     service = key.removeprefix(SETTINGS)
-    # A backup is restored before the replicas have listed themselves again, so none is no doubt.
+    # A backup is restored before replicas have registered again, so a service with none passes.
     if replicas := await listed_replicas(source, service, change):
         check_shares(service, split, replicas)
 

@@ -1,6 +1,6 @@
 """``load``, which publishes a file once or follows it."""
 
-import datetime
+import json
 import logging
 import math
 import os
@@ -87,8 +87,8 @@ def _parse_state(content: bytes, format: str) -> Document:
     if not isinstance(state, dict):
         raise ValueError('the top level must be an object of keys, as in {"limit": 10}')
     try:
-        if format == "toml":
-            state = {key: _with_dates_as_text(value) for key, value in state.items()}
+        if format == "toml":  # It has dates and times, which JSON has only as text.
+            state = dict(json.loads(json.dumps(state, default=lambda date: date.isoformat())))
         for key, value in state.items():
             encode_value(check_key(key), value)
     except LimitError as error:
@@ -96,18 +96,6 @@ def _parse_state(content: bytes, format: str) -> Document:
     except RecursionError:
         raise ValueError("it nests too deep") from None
     return state
-
-
-def _with_dates_as_text(value: Any) -> Any:
-    match value:
-        case dict():
-            return {key: _with_dates_as_text(each) for key, each in value.items()}
-        case list():
-            return [_with_dates_as_text(each) for each in value]
-        case datetime.date() | datetime.time():
-            return value.isoformat()
-        case _:
-            return value
 
 
 def _looks_leased(key: str, value: object) -> bool:
@@ -192,7 +180,7 @@ class Loader:
         return {*reduced, *removed}
 
     def _first_removal_at(self) -> float:
-        """A followed file's first version has none before it to show that it is half-written."""
+        """When the first version may remove keys: once the file is still, and so surely whole."""
         if self._file is None:
             return -math.inf
         if self._file.still_at == math.inf:  # It has broken since, so wait for a good version.

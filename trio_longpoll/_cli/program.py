@@ -115,31 +115,25 @@ class Parser(ArgumentParser):
 
 
 def parse_arguments(arguments: list[str]) -> Namespace:
-    """The options, with the command as ``chosen``.
-
-    Raises ValueError for bad arguments, and SystemExit after printing help.
-    """
+    """Return the options, with the command as ``chosen``. After help, raise SystemExit."""
     parser = build_parser()
-    options, trailing = Namespace(**SHARED), None
+    options, end = Namespace(**SHARED), len(arguments)
     # What argparse makes of "--" differs between versions of Python, and it may drop a second one.
-    # So the arguments of another program are set aside before it sees them.
-    if "--" in arguments and (attribute := _trailing_attribute(arguments)) is not None:
+    # So the program that register is to run is set aside before argparse sees it.
+    if "--" in arguments and _names_register(arguments[: arguments.index("--")]):
         end = arguments.index("--")
-        arguments, trailing = arguments[:end], {attribute: arguments[end + 1 :]}
-    parser.parse_args(arguments or ["--help"], options)
+    parser.parse_args(arguments[:end] or ["--help"], options)
     if "chosen" not in options:
         parser.error("name a command")
-    vars(options).update(trailing or {})
+    options.program = arguments[end + 1 :]
     return options
 
 
-def _trailing_attribute(arguments: list[str]) -> str | None:
-    """The ``trailing`` of the command that the arguments name."""
+def _names_register(arguments: list[str]) -> bool:
     shared = Parser(prog=PROGRAM, add_help=False)
     add_connection(shared)
     add_output(shared)
-    _, rest = shared.parse_known_args(arguments[: arguments.index("--")])
-    return next((each.trailing for each in COMMANDS if [each.run.__name__] == rest[:1]), None)
+    return shared.parse_known_args(arguments)[1][:1] == ["register"]
 
 
 def build_parser() -> Parser:
@@ -152,7 +146,7 @@ def build_parser() -> Parser:
         summary = command.summary
         description = f"{summary[0].upper()}{summary[1:]}."
         each = commands.add_parser(command.run.__name__, help=summary, description=description)
-        each.set_defaults(chosen=command, **({command.trailing: []} if command.trailing else {}))
+        each.set_defaults(chosen=command)
         command.add_flags(each)
         if command.connects:
             add_connection(each)

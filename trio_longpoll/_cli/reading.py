@@ -1,4 +1,4 @@
-"""``get``, ``watch``, ``export`` and ``replicas``."""
+"""The commands that only read: ``get``, ``watch``, ``export`` and ``replicas``."""
 
 import time
 from argparse import ArgumentParser, BooleanOptionalAction, Namespace
@@ -18,17 +18,7 @@ from .current import StaleError, read, read_unleased
 from .exits import NotFoundError
 from .output import Style, assignment, json_line, json_lines, name, printable, show, table
 
-REPLICA_COLUMNS = [
-    "ID",
-    "ADDRESS",
-    "CAPACITY",
-    "WEIGHT",
-    "NODE",
-    "ZONE",
-    "MODELS",
-    "VERSION",
-    "PROBLEM",
-]
+COLUMNS = ["ID", "ADDRESS", "CAPACITY", "WEIGHT", "NODE", "ZONE", "MODELS", "VERSION", "PROBLEM"]
 
 
 async def _read(
@@ -51,19 +41,17 @@ async def get(options: Namespace) -> None:
     if not options.keys and not options.prefix:
         raise ValueError("name a key or a --prefix; --prefix '' is every key")
     found = await _read(options, *options.keys, prefixes=options.prefix)
-    keys = [key for key in dict.fromkeys([*options.keys, *sorted(found)]) if key in found]
+    found = {key: found[key] for key in [*options.keys, *sorted(found)] if key in found}
 
     if options.json:
         await show(
-            json_line(
-                {"key": key, "value": found[key].value, "snapshot_id": found[key].snapshot_id}
-            )
-            for key in keys
+            json_line({"key": key, "value": update.value, "snapshot_id": update.snapshot_id})
+            for key, update in found.items()
         )
-    elif keys and len(options.keys) == 1 and not options.prefix:
-        await show(json_lines(found[keys[0]].value))
+    elif found and len(options.keys) == 1 and not options.prefix:
+        await show(json_lines(found[options.keys[0]].value))
     else:
-        await show(assignment(key, found[key].value) for key in keys)
+        await show(assignment(key, found[key].value) for key in found)
     if missing := [key for key in options.keys if key not in found]:
         raise NotFoundError(f"there is no key {' or '.join(map(repr, missing))}")
 
@@ -124,7 +112,7 @@ async def replicas(options: Namespace) -> None:
     if options.json:
         await show(json_line(_as_object(id, replica)) for id, replica in listed.items())
     else:
-        await show(table(REPLICA_COLUMNS, [_as_row(*each) for each in listed.items()]))
+        await show(table(COLUMNS, [_as_row(*each) for each in listed.items()]))
 
 
 def _as_object(id: str, replica: Replica | str) -> dict[str, object]:
@@ -135,7 +123,7 @@ def _as_object(id: str, replica: Replica | str) -> dict[str, object]:
 
 def _as_row(id: str, replica: Replica | str) -> list[str]:
     if isinstance(replica, str):
-        return [name(id), *[""] * (len(REPLICA_COLUMNS) - 2), printable(replica)]
+        return [name(id), *[""] * (len(COLUMNS) - 2), printable(replica)]
     cells = [
         hide_password(replica.address),
         str(replica.max_ongoing_requests),

@@ -42,16 +42,10 @@ async def register(options: Namespace) -> int:
     service = check_service(options.service)
     port = str(_choose_port(options))
     replica = _describe(options, options.address.replace(PORT, port))
-    checker = Checker(
-        parse_check(
-            options.check and options.check.replace(PORT, port),
-            replica.address,
-            options.check_tls_ca,
-        ),
-        options.check_interval,
-        options.check_timeout,
-        check_count(options.check_failures, "--check-failures", 1),
-    )
+    named = options.check and options.check.replace(PORT, port)
+    check = parse_check(named, replica.address, options.check_tls_ca)
+    failures = check_count(options.check_failures, "--check-failures", 1)
+    checker = Checker(check, options.check_interval, options.check_timeout, failures)
     command = [word.replace(PORT, port) for word in options.program]
     variables = {"PORT": port} if PORT in options.address else {}
     child: Child | None = None
@@ -201,6 +195,5 @@ COMMANDS = [
         "list a server as a replica while it is well, and run it if a command is given",
         _add_flags,
         log_level="INFO",
-        trailing="program",
     )
 ]

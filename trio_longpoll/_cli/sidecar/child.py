@@ -19,7 +19,7 @@ REAPER = Path(__file__).with_name("reaper.py")
 
 
 class Child:
-    """Owns what the reaper has told of the command."""
+    """The running command, as known from the reaper's messages."""
 
     def __init__(self, name: str, to_reaper: socket.socket) -> None:
         self.name = name

@@ -54,7 +54,7 @@ async def drain(options: Namespace, listing: ServerListing, exited: trio.Event) 
         patience = min(REPORT_TTL, listing.disturbed_at + REPORT_TTL - trio.current_time())
         if patience > 0:
             nursery.start_soon(listing.turn_routers_away)
-        routers = Routers(listing.service, listing.replica, listing.snapshot_id)
+        routers = RouterWatch(listing.service, listing.replica, listing.snapshot_id)
         with trio.move_on_at(max(heard_at, trio.current_time()) + options.drain_timeout):
             try:
                 # A refusal ends a client, and the token need not allow reading reports. So this
@@ -71,8 +71,8 @@ async def drain(options: Namespace, listing: ServerListing, exited: trio.Event) 
 
 
 @attrs.define
-class Routers:
-    """The routers of a service that may still be calling one replica."""
+class RouterWatch:
+    """Follows routers' reports, to know which of them may still be calling one replica."""
 
     service: str
     replica: Replica

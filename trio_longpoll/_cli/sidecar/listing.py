@@ -67,7 +67,7 @@ class ServerListing:
         self._registrar = Registrar(source, service, replica, ttl)
         self._may_be_listed = False
         self.unlisted_at = -math.inf
-        #: When the source was last seen to lose keys. Infinite if it was out of reach in the end.
+        #: When the source last lost keys. Infinite if it was out of reach as ``follow`` ended.
         self.disturbed_at = -math.inf
 
     @property

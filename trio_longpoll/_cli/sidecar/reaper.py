@@ -46,14 +46,15 @@ def list_children() -> list[int]:
 
 
 class Reaper:
-    """Owns the command's processes. It is the only one to wait for them, so no pid is stale."""
+    """Runs and stops the command. It alone waits for children, so no pid is reused unnoticed."""
 
     def __init__(self, parent: int) -> None:
         self._parent = parent
         self._wakeup, wake = os.pipe()
         os.set_blocking(wake, False)
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
-        # The parent decides when to stop. Handlers, since the command would inherit a SIG_IGN.
+        # Only the parent decides when to stop, so these signals get a handler that does nothing.
+        # SIG_IGN would not do, since the command would inherit it.
         for name in ("SIGCHLD", "SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2"):
             signal.signal(signal.Signals[name], lambda number, frame: None)
         prctl(PR_SET_CHILD_SUBREAPER, 1)

@@ -19,7 +19,7 @@ from lightkube.config import client_adapter
 
 from ..._core.errors import AuthError
 
-#: For how long the server may be silent, when it has something to say.
+#: How long the server may take to answer a request.
 TIMEOUT = 10.0
 #: The server is asked to end a watch within this time, so one that lasts longer has been cut off.
 WATCH_SECONDS = 30
@@ -115,12 +115,9 @@ class Cluster:
             async with self._http.stream("GET", path, params=query, timeout=timeout) as response:
                 if not response.is_success:
                     await response.aread()
-                    why = (
-                        f"Kubernetes answers {response.status_code}: {ApiError(response=response)}"
-                    )
-                    raise (AuthError if response.status_code in (401, 403) else UnreadableError)(
-                        why
-                    )
+                    status = response.status_code
+                    why = f"Kubernetes answers {status}: {ApiError(response=response)}"
+                    raise AuthError(why) if status in (401, 403) else UnreadableError(why)
                 yield response
         except (httpx2.HTTPError, msgspec.DecodeError, ConfigError, OSError) as error:
             why = str(error) or type(error).__name__
@@ -146,7 +143,7 @@ async def _read_events(
 
 
 class _OnThread(httpx2.Auth):
-    """lightkube's async way to run a credential plugin needs asyncio, so this takes its other."""
+    """Runs lightkube's synchronous authentication on a thread: its async one needs asyncio."""
 
     def __init__(self, auth: httpx2.Auth) -> None:
         self._auth = auth

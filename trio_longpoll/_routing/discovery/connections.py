@@ -26,7 +26,7 @@ LONGEST_CONNECT_SECONDS = 300.0
 
 @attrs.define(eq=False)
 class Connector:
-    """Owns one member's connection: its task opens it, probes through it, and closes it."""
+    """The task that opens one member's connection, probes through it, and closes it."""
 
     table: Table
     member: Member
@@ -101,7 +101,8 @@ class Connector:
             f"no answer to a probe within {timeout:g} s (probe_timeout)"
         )
         table.totals.probes += 1
-        # A timer ends the wait, since how late it runs shows whether this process stood still.
+        # A probe that times out because this process was paused says nothing about the replica.
+        # So a timer ends the wait, and not a deadline: how late it runs shows the pause.
         waiting, deadline, ended_at = trio.CancelScope(), trio.current_time() + timeout, []
 
         def time_out(now: float) -> None:
@@ -132,7 +133,7 @@ class Connector:
 
 @attrs.define(eq=False)
 class Connections(Observer):
-    """Owns a connector for each member of a table, and so does what the table asks for."""
+    """Does a table's I/O: it keeps a connector for each member, and passes events on."""
 
     table: Table
     transport: Transport[Any, Any]

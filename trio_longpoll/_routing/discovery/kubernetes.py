@@ -66,7 +66,7 @@ class _Service:
             )
 
     def _select(self, service: Object | None) -> None:
-        """Follow the Pods that this version of the Service selects, and no longer the last's."""
+        """Follow the Pods that the Service now selects, in place of those that it did."""
         selection = None
         if service is not None and (labels := service.spec.get("selector")):
             given = self._findings.target.endpoint.port
@@ -92,9 +92,8 @@ class _Service:
             self._findings.replace(filter(None, [self._describe(pod, port) for pod in pods]))
 
         def update(pod: Object, is_deleted: bool) -> None:
-            self._findings.update(
-                {self._id(pod): None if is_deleted else self._describe(pod, port)}
-            )
+            replica = None if is_deleted else self._describe(pod, port)
+            self._findings.update({self._id(pod): replica})
 
         with scope:
             await self._cluster.follow("pods", {"labelSelector": labels}, replace, update)

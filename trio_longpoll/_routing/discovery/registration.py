@@ -22,6 +22,7 @@ from ..._core.errors import ConflictError, LeaseLostError, SourceUnavailableErro
 from ..._core.leases.lease import Lease
 from ..._core.source import Source, check_source
 from ..._core.state.batch import Update
+from ..._core.tasks.alarm import Alarm
 from ..._core.tasks.backoff import Backoff
 from ..._core.tasks.guard import Guard
 from ..._core.tasks.nursery import open_hidden_nursery
@@ -34,7 +35,7 @@ MARK = "registration"
 
 
 class Registrar:
-    """Owns one replica's record, and the lease that it is under."""
+    """Writes one replica's record under a lease, and writes it again whenever it is lost."""
 
     _lease: Lease
 
@@ -56,8 +57,8 @@ class Registrar:
         self.superseded = False
         self._busy = False
         self._writing = trio.Lock()
-        #: Set when the key may no longer hold our record.
-        self._may_differ = trio.Event()
+        #: Rung when the key may no longer hold our record.
+        self._may_differ = Alarm()
 
     async def update(self, fields: Mapping[str, Any]) -> None:
         self.guard.check()
@@ -75,12 +76,12 @@ class Registrar:
                 self.replica = before
                 raise
             finally:
-                self._may_differ.set()
+                self._may_differ.ring()
 
     def replace(self, replica: Replica) -> None:
         """Have ``keep`` write another record, as soon as it can."""
         self.replica = replica
-        self._may_differ.set()
+        self._may_differ.ring()
 
     def _checked(self, replica: Replica) -> Replica:
         # The write may be put off until the source is back, too late to tell the caller of a
@@ -103,7 +104,7 @@ class Registrar:
                             await (self._restore() if self.snapshot_id else self._claim())
                             entered = True
                             task_status.started()
-                        granting.deadline = float("inf")
+                        granting.deadline = math.inf
                         backoff.reset()
                         async with open_hidden_nursery() as nursery:
                             nursery.start_soon(self._watch)
@@ -150,17 +151,17 @@ class Registrar:
     async def _watch(self) -> None:
         with self._source.listen(self.key) as listener:
             async for _ in listener:
-                self._may_differ.set()
+                self._may_differ.ring()
 
     async def _keep_restored(self) -> NoReturn:
         backoff = Backoff(self._ttl / 100, self._ttl / 5)
         while True:
             async with self._writing:
-                self._may_differ = trio.Event()
+                self._may_differ.clear()
                 restored = await self._try_restore()
             if restored:
                 backoff.reset()
-                await self._may_differ.wait()
+                await self._may_differ.sleep_until()
             else:
                 await trio.sleep(backoff.next_delay())
 

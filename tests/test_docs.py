@@ -116,9 +116,10 @@ def test_no_page_has_markup_that_only_sphinx_can_show():
     assert found == []
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", DOCS / "index.md"], ids=lambda p: p.name)
-def test_every_page_is_linked_from(page):
-    assert set(PAGES) - {page, ROOT / "README.md", *(target for target, _ in links(page))} == set()
+def test_the_index_links_to_every_page_and_the_readme_to_the_index():
+    index, readme = DOCS / "index.md", ROOT / "README.md"
+    assert set(PAGES) - {index, readme, *(target for target, _ in links(index))} == set()
+    assert (index, "") in links(readme)
 
 
 def test_every_command_of_the_guides_has_flags_that_exist():
@@ -147,10 +148,10 @@ def test_the_internals_name_only_files_that_exist():
 
 @pytest.mark.parametrize("module", [*public_modules()], ids=lambda module: module.__name__)
 def test_the_public_names_are_those_that_the_manual_lists(module):
-    sections = (DOCS / "api.md").read_text().split("\n## ")
-    [section] = [each for each in sections if f"`{module.__name__}`" in each.partition("\n")[0]]
-    first_cells = "".join(re.findall(r"^\| (`.+?) \|", section, re.MULTILINE))
-    assert sorted(re.findall(r"`(\w+)`", first_cells)) == sorted(module.__all__)
+    rows = re.findall(r"^\| (`.+?) \| (`.+?) \|", (DOCS / "api.md").read_text(), re.MULTILINE)
+    short = module.__name__.removeprefix("trio_longpoll.")
+    listed = "".join(names for names, modules in rows if f"`{short}`" in modules)
+    assert sorted(re.findall(r"`(\w+)`", listed)) == sorted(module.__all__)
 
     autodoc = (DOCS / "autodoc.rst").read_text().replace("()\n", "\n")
     if f".. automodule:: {module.__name__}\n" not in autodoc:

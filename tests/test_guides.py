@@ -102,9 +102,8 @@ async def test_a_guide_goes_as_it_says(name, tmp_path):
     await follow((GUIDES / f"{name}.md").read_text(), tmp_path)
 
 
-async def test_the_overload_program_prints_what_its_guide_says(tmp_path):
-    text = (GUIDES / "overload.md").read_text()
-    save_files(text, tmp_path)
-    command = [sys.executable, "-W", "error", tmp_path / "overload.py"]
-    done = await trio.run_process(command, capture_stdout=True)
-    assert done.stdout.decode() == dict(steps(text))["python overload.py"]
+async def test_the_overload_program_prints_what_the_manual_says():
+    [(command, shown)] = steps(ROOT / "docs" / "overload.md")
+    program = ROOT / command.removeprefix("python ")
+    done = await trio.run_process([sys.executable, "-W", "error", program], capture_stdout=True)
+    assert done.stdout.decode() == shown

@@ -10,17 +10,16 @@ from tests.test_docs import steps
 from tests.test_guides import open_shell, with_free_ports
 
 
-async def test_the_commands_under_use_work_as_typed(tmp_path):
+async def test_the_commands_under_start_work_as_typed(tmp_path):
     require("curl")
     shutil.copytree(EXAMPLES, tmp_path / EXAMPLES.relative_to(ROOT))
-    section = re.search(r"^## Use\n.*?^## ", (ROOT / "README.md").read_text(), re.M | re.S)[0]
+    section = re.search(r"^## Start\n.*?^## ", (ROOT / "README.md").read_text(), re.M | re.S)[0]
     text, ports = with_free_ports(section)
     *starts, (call, shown) = steps(text)
     assert len(starts) == 3
     async with open_shell(tmp_path, f"http://127.0.0.1:{ports['7411']}") as type_in:
         for command, _ in starts:
-            # The last one keeps its terminal, and the reader opens another.
-            await type_in(f"{{ {command.removesuffix('&')} &\n}} > /dev/null < /dev/null")
+            await type_in(f"{{ {command}\n}} > /dev/null < /dev/null")
         await wait_for_port(int(ports["8000"]))
         assert await type_in(f"{call} > answer") == 0
         assert await trio.Path(tmp_path / "answer").read_text() == shown

@@ -180,7 +180,7 @@ def test_a_project_without_trio_mode_can_use_the_fixtures(tmp_path):
 def test_the_tests_in_the_manual_pass(tmp_path):
     page = (ROOT / "docs" / "testing.md").read_text()
     conftest, *tests = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
-    assert "4 passed" in run_pytest(tmp_path, conftest, "\n".join(tests), "-o", "trio_mode=true")
+    assert "2 passed" in run_pytest(tmp_path, conftest, "\n".join(tests), "-o", "trio_mode=true")
 
 
 def test_importing_the_package_imports_no_extra_and_no_pytest():

@@ -6,28 +6,34 @@ import sys
 import pytest
 import trio
 
-from tests.support.programs import ROOT, free_port, open_child, wait_for_port
+from tests.support.programs import EXAMPLES, ROOT, free_port, open_child, wait_for_port
 from tests.support.serving import ask
 from tests.test_docs import blocks
 from tests.transports.work import respond
 from trio_longpoll import open_host, open_server, open_view
 from trio_longpoll.transports.http import open_replica
 
-PROGRAMS = blocks(ROOT / "docs" / "asyncio.md", "python")
+[BANNER] = blocks(ROOT / "docs" / "asyncio.md", "python")
+PROGRAMS = {
+    "shop.py": (EXAMPLES / "fastapi_shop.py").read_text(),
+    "front.py": (EXAMPLES / "flask_front.py").read_text(),
+    "banner.py": BANNER,
+}
 
 
 def test_each_program_is_under_25_lines_of_code_beside_its_imports():
     def is_code(line):
         return line.strip() and not line.lstrip().startswith(("#", "import ", "from "))
 
-    assert [sum(map(bool, map(is_code, each.splitlines()))) < 25 for each in PROGRAMS] == [True] * 3
+    for name, program in PROGRAMS.items():
+        past_docstring = program.split('"""')[-1]
+        assert sum(map(bool, map(is_code, past_docstring.splitlines()))) < 25, name
 
 
 @pytest.fixture
 async def cluster(tmp_path):
     async with open_host() as host, open_server(host, port=0) as server:
-        for program in PROGRAMS:
-            name = program.splitlines()[0].removeprefix("# ")
+        for name, program in PROGRAMS.items():
             (tmp_path / name).write_text(program.replace("http://127.0.0.1:7411", server.url))
         yield host
 

@@ -75,7 +75,8 @@ def test_every_flag_is_documented():
     [commands] = build_parser()._subparsers._group_actions
     missing = set()
     for command, parser in commands.choices.items():
-        pages = [ROOT / "docs" / f"{name}.md" for name in ("cli", command)]
+        own = {"discover": "discovery"}.get(command, command)
+        pages = [ROOT / "docs" / f"{name}.md" for name in ("cli", own)]
         text = "".join(page.read_text() for page in pages if page.exists())
         flags = {action.option_strings[-1] for action in parser._actions if action.option_strings}
         missing |= {f"{command} {flag}" for flag in flags if f"`{flag}" not in text}

@@ -15,15 +15,14 @@ from trio_util import AsyncValue
 
 from tests.cli.running import open_command, read_log_until
 from tests.support.kubernetes import Namespace, run_kubernetes
-from tests.support.programs import ROOT, free_port
-from tests.test_docs import blocks
+from tests.support.programs import EXAMPLES, free_port
 from trio_longpoll import AuthError, discover, open_client, open_view
 from trio_longpoll._core.tasks.nursery import open_hidden_nursery
 from trio_longpoll._http.server import ServerSettings, open_http_server
 from trio_longpoll._routing.discovery import cluster as watching
 
-GUIDE = ROOT / "docs" / "guides" / "kubernetes.md"
-MANIFESTS = [each for block in blocks(GUIDE, "yaml") for each in yaml.safe_load_all(block)]
+FILES = [EXAMPLES / f"k8s-{name}.yaml" for name in ("llm", "gateway", "state")]
+MANIFESTS = [each for file in FILES for each in yaml.safe_load_all(file.read_text())]
 RBAC = "rbac.authorization.k8s.io/v1"
 HTTP = [{"name": "http", "containerPort": 9000}]
 

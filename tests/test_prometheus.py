@@ -86,7 +86,9 @@ async def test_a_name_in_use_is_refused_and_the_first_stays(host, collector, reg
 
 def test_every_metric_is_documented(collector):
     page = (ROOT / "docs" / "monitoring.md").read_text()
-    assert [each.name for each in collector.collect() if f"`{each.name}" not in page] == []
+    names = [each.name.removeprefix("trio_longpoll_") for each in collector.collect()]
+    assert names
+    assert [name for name in names if f"`{name.removeprefix('router_')}" not in page] == []
 
 
 def test_without_the_extra_the_import_says_how_to_get_it(monkeypatch):

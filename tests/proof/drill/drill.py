@@ -6,6 +6,7 @@ from random import Random
 
 import trio
 
+from tests.support.programs import ROOT
 from trio_longpoll._core.tasks.nursery import open_hidden_nursery
 
 from .faults import (
@@ -18,7 +19,7 @@ from .faults import (
     kind_of,
     lasting,
 )
-from .fleet import open_fleet, open_http
+from .fleet import COMMAND, open_fleet, open_http
 from .load import Load
 from .truth import WELL_WITHIN, judge_status, keep_looking
 from .vitals import SLACK, Vitals
@@ -76,6 +77,9 @@ async def run_drill(directory, seconds, seed, at_once=2):
                     await trio.sleep(OUTAGE)
                     await trio.Path(directory / "outage").write_text("")
             await trio.sleep(WELL_WITHIN + 3)
+            # So far nothing was tuned. But only this frees a call from a replica that is paused.
+            configure = "configure", "drill", "attempt_timeout=2", "--url", fleet["server-0"].url
+            await trio.run_process([*COMMAND, *configure], cwd=ROOT, capture_stdout=True)
             await disturb(seconds / 3, warming_up=True)
             # Requests pile up behind a paused gateway, and Python keeps the memory that they took.
             # So let it reach that peak before it is watched.
@@ -157,7 +161,9 @@ def judge_ordinary(calls, faults):
     quiet = sorted(
         c.answered - c.began for c in during if c.model == "chat" and c.tenant != "flood"
     )
-    ends = Counter(call.error[:7] or "answered" for call in during if call.tenant == "flood")
+    ends = Counter(
+        call.error.partition(":")[0] or "answered" for call in during if call.tenant == "flood"
+    )
     say(
         f"the flood got {dict(ends)}; beside it, its model's quiet tenants waited a median of"
         f" {quiet[len(quiet) // 2]:.2f} s, and at most {quiet[-1]:.2f} s"

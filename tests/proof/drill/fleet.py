@@ -128,7 +128,7 @@ def _programs(directory, etcd):
         return Program(name, directory, "/readyz", *COMMAND, "serve", "--port=PORT", *sources)
 
     def gateway(name, urls):
-        flags = "--port=PORT", "--idempotent=PUT", "--attempt-timeout=2", "--reply-timeout=10"
+        flags = "--port=PORT", "--idempotent=PUT", "--reply-timeout=10"
         flags = *flags, "--tenant-header=tenant", "--openai"
         command = *COMMAND, "gateway", "drill", "--drain-delay=0", *flags, "--url", ",".join(urls)
         return Program(name, directory, "/_gateway/ready", *command)

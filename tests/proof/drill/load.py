@@ -65,6 +65,14 @@ class Call:
         return (json.dumps({"model": self.model, "input": text}) if self.model else text).encode()
 
 
+def cause_of(response):
+    if "replica" in response.headers:
+        return f"from a replica: {response.text}"
+    if error := response.json().get("error"):  # The form of OpenAI's API.
+        return "{code}: {message}".format(**error)
+    return "{code}: {detail}".format(**response.json())
+
+
 class Load:
     """Owns the calls that have ended, and the connections that are idle."""
 
@@ -156,9 +164,7 @@ class Load:
             return not call.avoidable
         expected = b"." * STREAMS.get(call.path, [0])[0] + b"%d" % call.number + body
         if (response.status_code, response.content) != (200, expected):
-            is_problem = response.headers.get("content-type") == "application/problem+json"
-            cause = "{code}: {detail}".format(**response.json()) if is_problem else response.text
-            call.error = f"{response.status_code} {cause[:300]}"
+            call.error = f"{response.status_code} {cause_of(response)[:300]}"
         elif call.model and model_of(call.replica) != call.model:
             call.error = f"the wrong model answered: {call.replica}"
         may_have_run = response.status_code in (500, 502, 504)

@@ -56,5 +56,5 @@ def test_the_status_must_follow_callers_within_seconds(trouble, sick_from, sick_
         Call(at, "GET", "/", 0, began=at, **{"ended": at} | (trouble if 10 <= at < 20 else {}))
         for at in range(40)
     ]
-    looks = [Look(at, 2, *[sick_from <= at < sick_until] * 2) for at in range(40)]
+    looks = [Look(at, at, 2, *[sick_from <= at < sick_until] * 2) for at in range(40)]
     assert len(list(judge_status(looks, calls, [], print))) == wrong

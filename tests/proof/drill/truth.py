@@ -21,7 +21,9 @@ PROMPT = 1.5
 class Look:
     """What one server's status said."""
 
+    #: When it was asked for, and when it came.
     at: float
+    until: float
     routers: int
     is_sick: bool
     #: Whether it says that callers have a problem, and not only a replica or a router.
@@ -45,7 +47,14 @@ def _look_at(service, at):
     sick = [each for each in service["replicas"] if each["severity"] == "sick"]
     why = [*service["problems"], *("{id} is {state}: {reason}".format(**each) for each in sick)]
     blames_calls = any(each["problem"] for each in service["models"])
-    return Look(at, service["routers"], service["severity"] == "sick", blames_calls, "; ".join(why))
+    return Look(
+        at,
+        trio.current_time(),
+        service["routers"],
+        service["severity"] == "sick",
+        blames_calls,
+        "; ".join(why),
+    )
 
 
 def have_suffered(calls, at):
@@ -66,17 +75,18 @@ def judge_status(looks, calls, faults, say):
     counts, wrong = defaultdict(int), {}
     for look in looks:
         since = look.at - WELL_WITHIN
-        if not any(each.began <= look.at and since < each.ended for each in troubled):
+        if not any(each.began <= look.until and since < each.ended for each in troubled):
             counts["were well"] += 1
-            is_calm = not any(each.began <= look.at + 2 and since < each.ended for each in faults)
+            is_calm = not any(each.began <= look.until and since < each.ended for each in faults)
             if look.blames_calls or (is_calm and look.is_sick):
-                wrong.setdefault((look.at // 10, "well"), f"it said: {look.why}")
-        elif have_suffered(calls, look.at):
+                wrong.setdefault((look.at // 10, "well"), look)
+        elif have_suffered(calls, look.at) and have_suffered(calls, look.until):
             is_blind = look.routers < 2 and not look.is_sick
             counts["suffered while a gateway's report had expired" if is_blind else "suffered"] += 1
             if not (look.is_sick or is_blind):
-                wrong.setdefault((look.at // 10, "suffering"), "it did not say sick")
+                wrong.setdefault((look.at // 10, "suffering"), look)
     say(f"{len(looks)} looks at the status; callers {dict(counts)}")
-    for (tens, how), what in wrong.items():
-        yield f"{10 * tens - looks[0].at:.0f} s into the drill callers were {how}, and {what}"
+    for (_, how), look in wrong.items():
+        said = look.why or "no problem"
+        yield f"{look.at - looks[0].at:.1f} s into the drill callers were {how}; the status: {said}"
     yield from (f"callers never {how}" for how in ("suffered", "were well") if not counts[how])

@@ -273,3 +273,27 @@ async def test_a_routers_wrong_clock_neither_hides_nor_feigns_its_death(host, be
     assert service.routers == 1
     await trio.sleep(4)
     assert (await status_of(host, ages)).routers == 0
+
+
+async def test_an_outage_is_over_after_a_few_good_calls_though_calls_are_rare():
+    async with open_service("a") as (router, fleet), calling(router, 0.5):
+        fleet["a"].failing = True
+        await trio.sleep(60)
+        assert (await status_of(fleet.host)).problems
+        fleet["a"].failing = False
+        await trio.sleep(15)
+        assert (await status_of(fleet.host)).severity == "ok"
+
+
+async def test_a_replica_that_fails_now_and_then_stays_failing_though_calls_are_rare():
+    async with open_host() as host:
+        replicas = ScriptedReplicas(host)
+        replicas.add("s", "a").respond = lambda number: Reply(0, failed=number % 4 == 0)
+        async with (
+            open_router(host, "s", replicas, report=True) as router,
+            calling(router, 0.5, lambda number: number),
+        ):
+            await trio.sleep(20)
+            for _ in range(100):
+                await trio.sleep(1)
+                assert states(await status_of(host)) == {"a": "failing"}

@@ -4,6 +4,7 @@ import math
 import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Collection, Sequence
+from itertools import takewhile
 from operator import sub
 from typing import Any
 
@@ -36,7 +37,7 @@ class Meter:
         if any(step := list(map(sub, totals, self._totals))):
             self._totals = totals
             steps.append((now, step))
-        spare = sum(step[0] for _, step in steps) - max(ENOUGH, keep)
+        spare = sum(step[0] for _, step in steps) - max(self._enough(), keep)
         while steps and steps[0][0] <= since and (spare := spare - steps[0][1][0]) >= 0:
             steps.popleft()
         return [_rounded(each / max(now - since, 0.5)) for each in self._sums(since)]
@@ -52,6 +53,14 @@ class Meter:
             if (count := count - step[0]) <= 0:
                 return at
         return math.inf
+
+    def _enough(self) -> int:
+        """Fewer calls will do if those are a run of good ones that can hardly be luck."""
+        newest_first = (step for _, step in reversed(self._steps))
+        good = sum(step[0] for step in takewhile(lambda step: not any(step[1:]), newest_first))
+        calls, *bad = self._sums(-math.inf)
+        luck = max(0.5, 1 - sum(bad) / max(1, calls - good)) ** max(0, good)
+        return min(good, ENOUGH) if luck < 0.05 else ENOUGH
 
     def _sums(self, since: float) -> list[int]:
         steps = [step for at, step in self._steps if at > since]

@@ -89,7 +89,7 @@ function drawModel(row, calls, unnamed) {
     setText(parts[field], recent ? percent(count / recent) : "–");
     parts[field].classList.toggle("zero", !count);
   }
-  setText(parts.waiting, number(calls.waiting) + (calls.waited ? ` (${duration(calls.waited)})` : ""));
+  setText(parts.waiting, number(calls.waiting) + (calls.waited ? ` (${duration(calls.waited).replace(" ", "\xa0")})` : ""));
 }
 
 function drawFigure(cell, value, format, series, top) {

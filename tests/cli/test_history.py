@@ -3,6 +3,7 @@ import json
 import pytest
 
 from tests.cli.running import open_serve, state_of
+from tests.support.texts import ORDINARY
 from trio_longpoll import open_client, open_host
 
 REPLICAS = {f"replicas/llm/{id}": {"address": id, "version": f"v{id}"} for id in "12"}
@@ -109,3 +110,9 @@ async def test_serve_keeps_a_history_even_in_memory(flags, kept):
     async with open_serve(*flags) as url, open_client(url) as client:
         await client.rollback(await client.publish({"a": 1}))
         assert len((await client.history()).entries) == kept
+
+
+async def test_a_summary_keeps_ordinary_text_and_escapes_what_can_deceive(cli, host):
+    await host.publish({ORDINARY[2]: 1, "a\u202eb": 1})
+    first = (await cli("history"))[1].splitlines()[0]
+    assert ORDINARY[2] in first and r"a\u202eb" in first

@@ -55,7 +55,8 @@ def _ending(page: History) -> str:
 def _as_text(entry: Entry) -> Iterator[str]:
     when = entry.time.astimezone().isoformat(" ", "seconds")
     author = printable(entry.author or "anonymous")
-    yield f"{Style.YELLOW(name(entry.id))}  {when}  {author}  {Style.BOLD(summary_of(entry))}"
+    summary = Style.BOLD(printable(summary_of(entry)))
+    yield f"{Style.YELLOW(name(entry.id))}  {when}  {author}  {summary}"
     if entry.message:
         yield f"    {json_line(entry.message)}"
     kept = [key for key in entry.keys if key not in entry.erased]

@@ -5,6 +5,7 @@ The same change the other way round then gives the commands that undo it.
 """
 
 import json
+import re
 import shlex
 from collections.abc import Mapping
 from typing import Any
@@ -29,7 +30,7 @@ def summary_of(entry: Entry) -> str:
         parts += _commands(key, entry.old, entry.new) or [f"{verb} {shlex.quote(key)}"]
     if len(keys) > NAMED_KEYS:
         parts.append(f"and {len(keys) - NAMED_KEYS} more")
-    line = "".join(each if each.isprintable() else " " for each in "; ".join(parts))
+    line = re.sub(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]", " ", "; ".join(parts))
     return line if len(line) <= LONGEST_SUMMARY else line[: LONGEST_SUMMARY - 1] + "…"
 
 

@@ -6,7 +6,7 @@ see it. What a minority sees is shown as a dispute, with the name of one of them
 """
 
 import math
-from statistics import median
+from statistics import median_low
 from typing import Literal, TypeAlias
 
 from ..replica import Replica
@@ -88,10 +88,13 @@ def _sickness(record: Replica | None, views: Views, calls: Calls) -> Verdict | N
     is_old = calls.age >= OLD
     if calls.failed >= max(min(FEWEST, calls.recent), FAILING * calls.recent, 1):
         why = f"{calls.failed} of its last {calls.recent} calls failed{_ago(calls)}"
-        return "suspect" if is_old or calls.failed < FEWEST else "failing", why
+        # A router that avoids a replica keeps its old errors, though another sees it do well.
+        is_well = any(v.recent > FEWEST and not v.failed for v in views.values())
+        is_over = is_old or (is_well and not any(v.errors for v in views.values()))
+        return "suspect" if is_over or calls.failed < FEWEST else "failing", why
     # A router that has not tried the replica has no opinion of its speed.
     opinions = [v.slowness for v in views.values() if v.latency is not None or v.slowness > 1]
-    if (slowness := median(opinions or [1])) >= SLOW:
+    if (slowness := median_low(opinions or [1])) >= SLOW:
         times = f"{slowness:.1f}" if slowness < 10 else f"{slowness:.0f}"
         why = f"it took {times} times as long as others that do the same work{_ago(calls)}"
         return "suspect" if is_old else "slow", why

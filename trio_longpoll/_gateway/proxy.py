@@ -167,11 +167,11 @@ class Passage:
             None if tracing.begin is None else parsed_headers(request.headers),
             *(key, model, None, request.method in settings.idempotent_methods, priority, prefix),
             tenant=tenant,
-            deadline=door.clock() + stated_patience(named, settings.reply_timeout),
             needs_model=needs_model,
             is_upload=self.body is None,
         )
-        Relay(self, spec, door, settings, self._proxy.rules)
+        deadline = door.clock() + stated_patience(named, settings.reply_timeout)
+        Relay(self, spec, deadline, door, settings, self._proxy.rules)
 
     def _describe_models(self) -> bytes | None:
         self._proxy.rules.check_host(self.request.headers)

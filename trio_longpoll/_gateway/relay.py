@@ -63,6 +63,7 @@ class Relay:
         self,
         passage: Passage,
         spec: CallSpec,
+        deadline: float,
         door: Door,
         settings: GatewaySettings,
         rules: HeaderRules,
@@ -76,7 +77,7 @@ class Relay:
         #: The connection of each attempt that is under way, and then of the one that has answered.
         self._connections: dict[Attempt, Connection] = {}
         self._answer: Connection | None = None
-        self._call = door.enter(spec)
+        self._call = door.enter(spec, deadline)
         self._moved_at = self._call.began_at
         self._reply_at = self._moved_at + settings.reply_timeout
         request.on_change, request.connection.deadline.action = self._on_caller, self._on_timer

@@ -20,7 +20,6 @@ from .discovery.membership import Membership
 from .events import RouterEvent
 from .operating.reporter import Reporter
 from .policies.affinity import ConsistentHash, ModelAffinity
-from .policies.balancing import PowerOfTwoChoices
 from .policies.policy import Policy, check_policy
 from .policies.prefix import PrefixAffinity
 from .replica import check_service
@@ -107,16 +106,13 @@ async def open_router(
     elif not isinstance(report, bool):
         raise TypeError(f"report must be True or False, not {report!r}")
     settings = Settings(**tuning)
-    if policy is None:
-        plain: Policy = PowerOfTwoChoices()
-        policy = ModelAffinity(then=ConsistentHash(then=PrefixAffinity(then=plain)))
-    else:
-        plain = check_policy(policy, "policy")
+    default = ModelAffinity(then=ConsistentHash(then=PrefixAffinity()))
+    chooser = default if policy is None else check_policy(policy, "policy")
 
     failure, alarm = Failures(), Alarm()
     owner = Owner(failure.fail)
     table = Table(service, settings, trio.lowlevel.current_clock().current_time, alarm.ring_at)
-    door = Door(Queue(Placement(table, policy, plain, failure.fail)))
+    door = Door(Queue(Placement(table, chooser, policy is None, failure.fail)))
     driver = Driver(door)
 
     with failure, closing(Membership(source, table)) as membership:

@@ -6,9 +6,10 @@ from types import GenericAlias, MappingProxyType
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, final
 
 import trio
+from msgspec.structs import replace
 
 from .._core.arguments import check_number
-from .calls.call import CallSpec, Where
+from .calls.call import Where, describe
 from .calls.door import Door
 from .errors import BackPressureError
 from .replica import Replica
@@ -118,7 +119,7 @@ class Router(Generic[RequestT, ResponseT, ChunkT]):
             trio.ClosedResourceError: The router has closed, before the call or during it.
             Exception: The application's error, from the transport.
         """
-        spec = CallSpec(request, key, model, where, idempotent, priority, prefix, tenant)
+        spec = describe(request, key, model, where, idempotent, priority, prefix, tenant)
         response: ResponseT = await self._driver.call(self._door.enter(spec))
         return response
 
@@ -145,8 +146,8 @@ class Router(Generic[RequestT, ResponseT, ChunkT]):
         """
         self._door.guard.check()
         check_number(deadline, "deadline", -math.inf)
-        spec = CallSpec(request, key, model, where, idempotent, priority, prefix, tenant, deadline)
-        call = self._door.enter(spec)
+        spec = describe(request, key, model, where, idempotent, priority, prefix, tenant)
+        call = self._door.enter(spec, deadline)
         if isinstance(call.error, BackPressureError):
             try:
                 self._door.begin(call)
@@ -174,7 +175,7 @@ class Router(Generic[RequestT, ResponseT, ChunkT]):
         Raises:
             TypeError: The transport cannot stream.
         """
-        spec = CallSpec(request, key, model, where, idempotent, priority, prefix, tenant)
+        spec = describe(request, key, model, where, idempotent, priority, prefix, tenant)
         return self._streams.open(spec)
 
     def reserve(
@@ -193,10 +194,8 @@ class Router(Generic[RequestT, ResponseT, ChunkT]):
         errors, the router acts on it as usual, but lets it through and repeats nothing. The block
         is the attempt, so ``attempt_timeout`` bounds it, and it must then nest like a cancel scope.
         """
-        spec = CallSpec(
-            None, key, model, where, False, priority, prefix, tenant, is_reservation=True
-        )
-        return reserve(self._driver, spec)
+        spec = describe(None, key, model, where, False, priority, prefix, tenant)
+        return reserve(self._driver, replace(spec, is_reservation=True))
 
     async def broadcast(
         self, request: RequestT, *, where: Where | None = None
@@ -210,7 +209,8 @@ class Router(Generic[RequestT, ResponseT, ChunkT]):
         Raises:
             NoReplicaError: No membership came within ``no_replica_timeout``.
         """
-        return await broadcast(self._driver, CallSpec(request, where=where), self._membership)
+        spec = describe(request, None, None, where, False, 0, None, None)
+        return await broadcast(self._driver, spec, self._membership)
 
     def statistics(self) -> RouterStatistics:
         """Return counts for monitoring and debugging. This works from any thread."""
@@ -233,7 +233,7 @@ class Router(Generic[RequestT, ResponseT, ChunkT]):
             hedges=totals.hedges,
             probes=totals.probes,
             ejections=totals.ejections,
-            queue_wait=totals.queue_wait.freeze(),
+            queue_wait=totals.queue_wait.freeze(self._table.attempts - totals.hedges),
             latency=totals.latency.freeze(),
         )
 

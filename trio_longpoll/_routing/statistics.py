@@ -105,8 +105,10 @@ class Buckets:
         self.counts[bisect_left(BOUNDS, seconds)] += 1
         self.sum += seconds
 
-    def freeze(self) -> Histogram:
-        counts = list(accumulate(self.counts.copy()))
+    def freeze(self, count: int = 0) -> Histogram:
+        """Given a ``count`` of all durations, those that were not added are taken to be zero."""
+        first, *others = self.counts
+        counts = list(accumulate([max(first, count - sum(others)), *others]))
         return Histogram(tuple(zip((*BOUNDS, math.inf), counts, strict=True)), counts[-1], self.sum)
 
 

@@ -3,8 +3,8 @@
 from contextlib import AbstractAsyncContextManager
 from typing import Generic, Protocol, TypeVar, final
 
-import attrs
 import trio
+from msgspec import Struct
 
 from .replica import Replica
 
@@ -14,8 +14,7 @@ Chunk_co = TypeVar("Chunk_co", covariant=True)
 
 
 @final
-@attrs.frozen(slots=False)  # A frozen class with slots takes twice as long to make.
-class Reply(Generic[Response_co]):
+class Reply(Struct, Generic[Response_co], frozen=True):
     """A replica's answer, as a transport hands it to the router.
 
     Attributes:

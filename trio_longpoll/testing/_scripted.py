@@ -7,6 +7,7 @@ from typing import Any, Literal, TypeAlias, final, get_args
 
 import attrs
 import trio
+from msgspec.structs import replace
 
 from .._core.arguments import check_number
 from .._core.host import Host
@@ -187,7 +188,7 @@ class _Connection:
             reply = self._reply_to(request)
             values = deque(reply.value if isinstance(reply.value, list) else [reply.value])
             chunks = _Chunks(self.scripted, lost, values, self.scripted.head)
-            yield self._with_length(attrs.evolve(reply, value=chunks))
+            yield self._with_length(replace(reply, value=chunks))
 
     def _queue_length(self) -> int:
         scripted = self.scripted
@@ -223,7 +224,7 @@ class _Connection:
         if reply.queue_length is not None:
             return reply
         contended = _insides(self.scripted)[0].report_reply().contended
-        return attrs.evolve(reply, queue_length=self._queue_length(), contended=contended)
+        return replace(reply, queue_length=self._queue_length(), contended=contended)
 
 
 async def _work(scripted: ScriptedReplica, lost: trio.Event) -> None:

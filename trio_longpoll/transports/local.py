@@ -6,8 +6,8 @@ from contextlib import aclosing, asynccontextmanager
 from typing import Any, Generic, TypeAlias, TypeVar, final
 from weakref import WeakValueDictionary
 
-import attrs
 import trio
+from msgspec.structs import replace
 
 from .._core.tasks.nursery import open_hidden_nursery
 from .._routing.errors import ReplicaUnavailableError
@@ -97,7 +97,7 @@ class _Connection:
             return self._reply(response)
         if response.queue_length is None:
             _, queue_length, contended = self._gate.report_reply()
-            return attrs.evolve(response, queue_length=queue_length, contended=contended)
+            return replace(response, queue_length=queue_length, contended=contended)
         return response
 
     @asynccontextmanager

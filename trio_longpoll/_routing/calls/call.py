@@ -26,8 +26,6 @@ class CallSpec(Struct, frozen=True, eq=False):
     priority: int = 0
     prefix: str | None = None
     tenant: str | None = None
-    #: None stands for that of the cancel scopes around the task that makes the call.
-    deadline: float | None = None
     #: Only a replica that can serve ``model`` will do. Otherwise the model is a preference.
     needs_model: bool = False
     #: The caller sets the pace, so its attempts are neither timed nor hedged.
@@ -37,14 +35,27 @@ class CallSpec(Struct, frozen=True, eq=False):
     #: For a broadcast: the one member that will do.
     only: Member | None = None
 
-    def check(self) -> None:
-        for name in "key", "model", "prefix", "tenant":
-            if not isinstance(value := getattr(self, name), str | None):
-                raise TypeError(f"{name} must be a string or None, not {value!r}")
-        if isinstance(self.priority, bool) or not isinstance(self.priority, int):
-            raise TypeError(f"priority must be a whole number, not {self.priority!r}")
-        if self.where is not None:
-            check_callback(self.where, "where")
+
+def describe(
+    request: Any,
+    key: str | None,
+    model: str | None,
+    where: Where | None,
+    idempotent: bool,
+    priority: int,
+    prefix: str | None,
+    tenant: str | None,
+) -> CallSpec:
+    """The description of a call that a user has made, with its arguments checked."""
+    if not (key is model is prefix is tenant is None and where is None and type(priority) is int):
+        for name, text in ("key", key), ("model", model), ("prefix", prefix), ("tenant", tenant):
+            if text is not None and not isinstance(text, str):
+                raise TypeError(f"{name} must be a string or None, not {text!r}")
+        if isinstance(priority, bool) or not isinstance(priority, int):
+            raise TypeError(f"priority must be a whole number, not {priority!r}")
+        if where is not None:
+            check_callback(where, "where")
+    return CallSpec(request, key, model, where, idempotent, priority, prefix, tenant)
 
 
 class Call(Struct, eq=False):
@@ -58,6 +69,8 @@ class Call(Struct, eq=False):
     since: float
     #: Whether any replica of its pool will do as well as another.
     is_plain: bool
+    #: None stands for the deadline of the cancel scopes around the task that makes the call.
+    stated_deadline: float | None
     #: The lane in which it waits or holds its slot. Only the queue looks at it.
     lane: Any = None
     #: Finding a task's deadline has a cost, so that is left until the call has to wait.

@@ -62,27 +62,18 @@ class Door:
     # Getting a slot
 
     @enable_ki_protection
-    def enter(self, spec: CallSpec) -> Call:
+    def enter(self, spec: CallSpec, deadline: float | None = None) -> Call:
         self.guard.check()
-        is_plain = (
-            spec.key is None
-            and spec.prefix is None
-            and spec.where is None
-            and spec.only is None
-            and (spec.model is None or spec.needs_model)
-        )
-        if not is_plain or spec.tenant is not None or type(spec.priority) is not int:
-            spec.check()
+        has_no_wish = spec.key is None and spec.where is None and not (spec.prefix or spec.only)
+        is_plain = has_no_wish and (spec.model is None or spec.needs_model)
         now, totals = self.clock(), self.table.totals
         if now >= self._retries.period_ends:
             self._retries.begin_period(now)
         totals.calls += 1
-        call = Call(spec, totals.calls, now, now, is_plain)
+        call = Call(spec, totals.calls, now, now, is_plain, deadline)
         if tracing.begin is not None:
             call.trace = tracing.begin(self.table.service, spec.request)
-        if not self.queue.try_enter(call, now):
-            _find_deadline(call)
-            self.queue.join(call, now)
+        self.queue.enter(call, now)
         return call
 
     @enable_ki_protection
@@ -99,7 +90,7 @@ class Door:
                 if call.spec.is_reservation:
                     member.add_unproven(attempt.pool, 1)
                 return attempt
-            self._requeue(call)  # Its replica was lost before the request was sent.
+            self.queue.reenter(call, self.clock())  # Its replica was lost before it was sent.
         if call.error is not None:
             self._count_failure(call, call.error)
             raise call.error
@@ -182,8 +173,10 @@ class Door:
         elif is_whole:
             attempt.outcome = "replied"
             attempt.reply_seconds = attempt.needed_seconds = seconds
-            learn = evidence.returned if call.spec.is_reservation else evidence.answered
-            learn(table, attempt, seconds, now)
+            if call.spec.is_reservation:
+                evidence.returned(table, attempt, seconds, now)
+            else:
+                evidence.answered(table, attempt, seconds, now)
             if member.slots.paused:
                 member.slots.served(seconds)
         else:
@@ -192,7 +185,8 @@ class Door:
         if call.hedge is not None:
             self._drop_other(call, attempt, now)
         if is_whole:
-            self._leave(call, now, gave_up=False)
+            outcome = ANSWERED if attempt.verdict == "good" else _outcome_of(call)
+            self._leave(call, outcome, False, now)
         elif call.spec.prefix is not None:  # A stream may last for minutes, and a prompt is large.
             call.spec = msgspec.structs.replace(call.spec, prefix=None)
         return True
@@ -272,7 +266,7 @@ class Door:
             self._drop_other(call, attempt, now)
         if attempt is not None:
             self._abandon(call, attempt, now, silence)
-        self._leave(call, now, gave_up)
+        self._leave(call, _outcome_of(call), gave_up, now)
 
     def _count_failure(self, call: Call, error: BaseException) -> None:
         call.has_failed = True
@@ -280,17 +274,12 @@ class Door:
         if call.trace is not None:
             call.trace.failed(error)
 
-    def _leave(self, call: Call, now: float, gave_up: bool) -> None:
-        call.has_left, call.wake = True, None
-        outcomes, model, attempt = self.table.totals.outcomes, call.spec.model, call.attempt
-        if model not in outcomes and model not in self.table.models:
+    def _leave(self, call: Call, outcome: int, gave_up: bool, now: float) -> None:
+        outcomes, model = self.table.totals.outcomes, call.spec.model
+        if model is not None and model not in outcomes and model not in self.table.models:
             model = None  # Callers can name any number of models.
-        is_good = attempt is not None and attempt.verdict == "good" and not call.has_failed
-        outcomes[model][ANSWERED if is_good else _outcome_of(call)] += 1
-        self.queue.leave(call, now, gave_up=gave_up)
-        if call.trace is not None:
-            call.trace.end(0 if call.attempt else now - call.since)
-        call.error = None  # Its traceback holds the call.
+        outcomes[model][outcome] += 1
+        self.queue.leave(call, now, gave_up)
 
     def _abandon(self, call: Call, attempt: Attempt, now: float, silence: float | None) -> None:
         self._watch.remove(attempt)
@@ -349,7 +338,7 @@ class Door:
                 return False
             call.retries += counts
             call.tried += (member,)
-        self._requeue(call)
+        self.queue.reenter(call, now)
         return True
 
     def _goes_on_after_answer(self, call: Call, attempt: Attempt, now: float) -> bool:
@@ -369,13 +358,9 @@ class Door:
         ):
             call.retries += 1
             call.tried += (member,)
-            self._requeue(call)
+            self.queue.reenter(call, now)
             return True
         return False
-
-    def _requeue(self, call: Call) -> None:
-        _find_deadline(call)
-        self.queue.reenter(call, self.clock())
 
     def _drop(self, call: Call, attempt: Attempt, now: float) -> None:
         """End one of two attempts, and leave the call to the other."""
@@ -389,11 +374,6 @@ class Door:
         self._watch.interrupt(loser, Interrupted())
         self._abandon(call, loser, now, None)
         self._drop(call, loser, now)
-
-
-def _find_deadline(call: Call) -> None:
-    deadline = call.spec.deadline
-    call.deadline = trio.current_effective_deadline() if deadline is None else deadline
 
 
 def _verdict_of(connection: object, error: Exception) -> Verdict:

@@ -12,9 +12,11 @@ from collections.abc import Callable, Sequence
 import attrs
 
 from ..errors import NoReplicaError, ReplicaUnavailableError
+from ..policies.balancing import least_loaded
 from ..policies.hashing import digest, score
 from ..policies.policy import Candidate, Policy
 from ..policies.roster import free_among
+from ..replicas.history import History
 from ..replicas.member import Member
 from ..replicas.pool import Pool
 from ..replicas.table import Table
@@ -33,8 +35,8 @@ class Placement:
 
     table: Table
     policy: Policy
-    #: What ``policy`` comes down to for a call with no preferences.
-    plain_policy: Policy
+    #: Whether ``policy`` comes down to :class:`PowerOfTwoChoices` for a call with no preferences.
+    is_default: bool
     #: Told of an exception from the policy.
     on_failure: Callable[[Exception], object]
     #: Where this router starts in a split. It is random, so that routers which start together do
@@ -69,14 +71,20 @@ class Placement:
     def choose(self, call: Call, pool: Pool) -> Member | None:
         """A member with a free slot. With None the call has to wait, or has been given an error."""
         candidates: Sequence[Candidate] = pool.candidates
+        member: Member | None
         if call.is_plain:
             if not pool.candidates.free:
                 return None
-            member = self._ask(self.plain_policy, call, candidates)
+            if self.is_default:
+                member = least_loaded(pool.candidates.free, pool.candidates.heaviest)
+            else:
+                member = self._ask(self.policy, call, candidates)
         elif (only := call.spec.only) is not None:
             return only if only.reachable and only.available else None
         elif not (pool.healthy.free or pool.unhealthy.free):
             return None
+        elif call.spec.where is None and not (call.tried or call.avoid):
+            member = self._ask(self.policy, call, candidates) if pool.candidates.free else None
         else:
             candidates = self._eligible(call, pool)[1]
             if call.tried and free_among(others := [c for c in candidates if c not in call.tried]):
@@ -106,6 +114,15 @@ class Placement:
         rank, _ = self._eligible(call, self.pool_of(call))
         call.avoid, call.error = avoid, None
         return rank == GOOD
+
+    def history_for(self, call: Call, member: Member, pool: Pool) -> History:
+        """Where an attempt is compared with others. A preference or a filter can narrow that."""
+        table, spec = self.table, call.spec
+        if not spec.needs_model and spec.model in table.models:
+            return table.pool(spec.model, pool.version).history
+        if spec.where is not None and len(member.replica.models) == 1:
+            return table.pool(member.replica.models[0], pool.version).history
+        return pool.history
 
     def rules_out(self, call: Call, member: Member) -> bool:
         """Whether a call's filter turns down this member."""

@@ -15,6 +15,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from functools import partial
 
+import trio
+
 from ..errors import BackPressureError
 from ..replicas import ejection
 from ..replicas.attempt import Attempt
@@ -51,76 +53,60 @@ class Queue:
         #: membership had come, or replicas were being connected. They are shed if none come.
         self._beyond_limit: dict[Call, None] = {}
 
-    def try_enter(self, call: Call, now: float) -> bool:
-        """Give a new call a slot or an error, if it need not wait."""
+    def enter(self, call: Call, now: float) -> None:
+        """Give a new call a slot, a place in its lane, or an error."""
         table, spec = self.table, call.spec
+        if table.changed or table.widened:
+            self.serve_news(now)
         if table.split or spec.tenant is not None or spec.priority or spec.needs_model:
-            pool = self.placement.pool_of(call)
-            if table.changed or table.widened:
-                self.serve_news(now)
-            call.lane = self._lane_for(call, pool)
+            call.lane = self._lane_for(call)
         else:
-            if table.changed or table.widened:
-                self.serve_news(now)
             call.lane = self._main_lane
-        return self._place(call, now)
-
-    def join(self, call: Call, now: float) -> None:
-        """Give a new call a place in its lane, or turn it away."""
-        settings, lane = self.table.settings, call.lane
-        if settings.fail_fast and now + self._expected_wait(call, now) > lane.hopeless_at(call):
-            self._turn_away(call, _NO_TIME)
-        elif self.length < self._room():
-            if self.length >= settings.max_queued_requests:
-                self._beyond_limit[call] = None
-            self._enqueue(call, now)
-        elif (crowded := self._most_crowded(lane, now)) is None:
-            self._turn_away(call, self._no_room())
-        else:
-            whose = "a higher priority" if crowded.priority < lane.priority else "a better claim"
-            why = f"{self._no_room()}, and one with {whose} has come"
-            self._enqueue(call, now)
-            self._shed(crowded.last_in_turn(now), why)
+        if not self._place(call, now):
+            self._join(call, now)
 
     def reenter(self, call: Call, now: float) -> None:
         """Free a call's slot, and put the call back in its place to wait for another."""
         attempt = call.attempt
         assert attempt is not None
-        self._vacate(call, attempt, now)
+        self.release(attempt, now)
         call.attempt, call.since = None, now
         call.is_plain &= not (call.tried or call.avoid)
+        _find_deadline(call)
         self._rehome(call)
         if self.length or not self._place(call, now):
             self._enqueue(call, now)
             self._serve([call.lane], now)
         self.serve(attempt.member, now)
 
-    def leave(self, call: Call, now: float, *, gave_up: bool) -> None:
+    def leave(self, call: Call, now: float, gave_up: bool) -> None:
         """End a call: free its slot and pass it on, or give up its place."""
         lane, attempt = call.lane, call.attempt
+        call.has_left, call.wake = True, None
+        call.error = None  # Its traceback holds the call.
         if attempt is None:
             gave_up &= self._dequeue(call)
+            lane.pool.short_at = now
         else:
-            self._vacate(call, attempt, now)
-        had_to_wait = attempt is None or attempt.started_at > call.began_at
-        if gave_up and had_to_wait and now < call.deadline:
+            self.release(attempt, now)
+        if gave_up and now < call.deadline and (attempt is None or attempt.waited):
             lane.leavers.add(now - call.began_at, now)
             lane.pool.leavers.add(now - call.began_at, now)
-        if lane is not self._main_lane:
+        if not lane.running and lane is not self._main_lane:
             self._retire(lane)
         if self.length and attempt is not None:
             seconds = now - attempt.started_at
             lane.used_seconds += seconds
             attempt.pool.held_seconds += (seconds - attempt.pool.held_seconds) / REPLIES
             self.serve(attempt.member, now)
+        if call.trace is not None:
+            call.trace.end(0 if attempt else now - call.since)
 
     def take(self, call: Call, member: Member, pool: Pool, now: float) -> Attempt:
         """Take a slot, in the same step as its replica was chosen."""
-        table, spec, history = self.table, call.spec, pool.history
-        if spec.model in table.models and not spec.needs_model:
-            history = table.pool(spec.model, pool.version).history
-        elif spec.where is not None and len(member.replica.models) == 1:
-            history = table.pool(member.replica.models[0], pool.version).history
+        table, lane, history = self.table, call.lane, pool.history
+        if not call.is_plain:
+            history = self.placement.history_for(call, member, pool)
         ahead = member.slots.taken
         if ahead == member.streams:
             member.asked_at = now
@@ -128,19 +114,23 @@ class Queue:
             silence = now - max(member.heard_at, member.asked_at)
             member.speed.takes_at_least(history.baseline, silence)
         table.take(member)
+        lane.running += 1
         pool.in_flight += 1
         pool.started += 1
+        if 4 * lane.running <= 3 * pool.in_flight:
+            member.shared_at = now
         if now > member.reported.stale_at:
             table.refresh(member, now)
         ahead += member.limit.abandoned
-        waited = 0 if call.attempt else now - call.since  # A hedge has not waited.
-        return Attempt(member, pool, history, spec.tenant, now, waited, ahead, table.attempts)
+        return Attempt(member, pool, lane, history, lane.tenant, now, ahead, table.attempts)
 
     def release(self, attempt: Attempt, now: float) -> None:
         """Free an attempt's slot. Follow this with ``serve``."""
         attempt.released_at = now
+        attempt.lane.running -= 1
         attempt.pool.in_flight -= 1
-        attempt.member.streams -= attempt.is_streaming
+        if attempt.is_streaming:
+            attempt.member.streams -= 1
         self.table.release(attempt.member)
 
     def serve(self, member: Member, now: float) -> None:
@@ -172,8 +162,8 @@ class Queue:
 
     # Lanes
 
-    def _lane_for(self, call: Call, pool: Pool) -> Lane:
-        key = pool, call.spec.tenant, call.spec.priority
+    def _lane_for(self, call: Call) -> Lane:
+        key = self.placement.pool_of(call), call.spec.tenant, call.spec.priority
         if (lane := self._lanes.get(key)) is None:
             lane = self._lanes[key] = Lane(*key)
         return lane
@@ -186,7 +176,7 @@ class Queue:
 
     def _rehome(self, call: Call) -> None:
         """Find the lane of a call that is in none, now that its pool may be another."""
-        before, call.lane = call.lane, self._lane_for(call, self.placement.pool_of(call))
+        before, call.lane = call.lane, self._lane_for(call)
         if call.lane is not before:
             self._retire(before)
 
@@ -219,11 +209,25 @@ class Queue:
         if call.wake is not None:
             call.wake()
 
-    def _vacate(self, call: Call, attempt: Attempt, now: float) -> None:
-        call.lane.running -= 1
-        self.release(attempt, now)
-
     # Admission
+
+    def _join(self, call: Call, now: float) -> None:
+        """Give a new call a place in its lane, or turn it away."""
+        settings, lane = self.table.settings, call.lane
+        _find_deadline(call)
+        if settings.fail_fast and now + self._expected_wait(call, now) > lane.hopeless_at(call):
+            self._turn_away(call, _NO_TIME)
+        elif self.length < self._room():
+            if self.length >= settings.max_queued_requests:
+                self._beyond_limit[call] = None
+            self._enqueue(call, now)
+        elif (crowded := self._most_crowded(lane, now)) is None:
+            self._turn_away(call, self._no_room())
+        else:
+            whose = "a higher priority" if crowded.priority < lane.priority else "a better claim"
+            why = f"{self._no_room()}, and one with {whose} has come"
+            self._enqueue(call, now)
+            self._shed(crowded.last_in_turn(now), why)
 
     def _room(self) -> int:
         table = self.table
@@ -285,11 +289,9 @@ class Queue:
         if member.slots.proven < math.inf and _is_spared_a_try(lane, member):
             return False
         call.attempt = attempt = self.take(call, member, lane.pool, now)
-        lane.running += 1
-        self.table.totals.queue_wait.add(attempt.waited)
-        if lane is not member.last_caller:
-            member.last_caller, member.shared_at = lane, now if member.last_caller else -math.inf
-        attempt.is_of_a_flood = 4 * lane.running > 3 * lane.pool.in_flight
+        if now > call.since:
+            attempt.waited = now - call.since
+            self.table.totals.queue_wait.add(attempt.waited)
         return True
 
     def _serve(self, lanes: Iterable[Lane], now: float, member: Member | None = None) -> None:
@@ -359,6 +361,11 @@ class Queue:
         elif settings.fail_fast and (hopeless_at := lane.hopeless_at(call)) <= now + REVIEW_SECONDS:
             self.table.timers.at(hopeless_at, partial(self._shed, call, _NO_TIME))
         self._review_at = min(self._review_at, max(give_up_at, now), now + REVIEW_SECONDS)
+
+
+def _find_deadline(call: Call) -> None:
+    deadline = call.stated_deadline
+    call.deadline = trio.current_effective_deadline() if deadline is None else deadline
 
 
 def _is_spared_a_try(lane: Lane, member: Member) -> bool:

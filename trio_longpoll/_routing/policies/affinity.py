@@ -21,9 +21,11 @@ SAMPLE = 16
 def is_overloaded(each: Candidate, candidates: Sequence[Candidate], factor: float) -> bool:
     if (excess := each.load - LOAD_SLACK) < 0:
         return False
-    sample = candidates[:: 1 + len(candidates) // SAMPLE]
-    share = sum(other.load for other in sample) / sum(other.weight for other in sample)
-    return excess >= factor * share * each.weight
+    load = weight = 0.0
+    for other in candidates[:: 1 + len(candidates) // SAMPLE]:
+        load += other.load
+        weight += other.weight
+    return excess >= factor * load / weight * each.weight
 
 
 def or_default(then: Policy | None) -> Policy:

@@ -1,10 +1,9 @@
 """Policies that spread calls over whichever candidates they are given."""
 
-from collections.abc import Callable, Iterable, Sequence
-from math import floor
-from operator import attrgetter
+from collections.abc import Sequence
+from math import floor, inf
 from random import choices, random
-from typing import final
+from typing import Any, final
 
 from .policy import Candidate, RoutingContext
 from .roster import Roster, free_among, heaviest_among
@@ -16,8 +15,6 @@ FEW = 5
 DRAWS = 16
 #: The most subsets of the replicas for which a round robin keeps its place.
 KEPT_SUBSETS = 1024
-
-_backlog: Callable[[Candidate], float] = attrgetter("backlog")
 
 
 def _draw(free: Sequence[Candidate], heaviest: float) -> Candidate:
@@ -41,46 +38,46 @@ class PowerOfTwoChoices:
     """
 
     def choose(self, candidates: Sequence[Candidate], context: RoutingContext) -> Candidate | None:
-        free: Sequence[Candidate]
         if type(candidates) is Roster:
-            free, heaviest, backlog = candidates.free, candidates.heaviest, _backlog
-        else:
-            free, heaviest = free_among(candidates), heaviest_among(candidates)
-            backlog = _backlog_of_any
-        if len(free) <= FEW:
-            return _least_wait(free, backlog)
-        best = _draw(free, heaviest)
-        least = backlog(best) / best.weight
-        # Three draws, not two. If a tenth of the replicas are slow, two draws are both slow for one
-        # call in a hundred, which is enough to spoil the 99th percentile.
-        for _ in 2, 3:
-            if not least:
-                break
-            each = _draw(free, heaviest)
-            if (wait := backlog(each) / each.weight) < least:
-                best, least = each, wait
-        return best
+            best: Candidate | None = least_loaded(candidates.free, candidates.heaviest)
+            return best
+        # Only a router's own candidates know their speed, and a policy may be shown others.
+        free = [
+            each if hasattr(each, "backlog") else _Plain(each) for each in free_among(candidates)
+        ]
+        chosen = least_loaded(free, heaviest_among(candidates))
+        return chosen.candidate if type(chosen) is _Plain else chosen
 
 
-def _backlog_of_any(each: Candidate) -> float:
-    """Only a router's own candidates know their speed. A policy may be shown others."""
-    backlog: float | None = getattr(each, "backlog", None)
-    return each.load if backlog is None else backlog
+class _Plain:
+    def __init__(self, candidate: Candidate) -> None:
+        self.candidate, self.weight = candidate, candidate.weight
+
+    def backlog(self) -> float:
+        return self.candidate.load
 
 
-def _least_wait(
-    shortlist: Iterable[Candidate], backlog: Callable[[Candidate], float]
-) -> Candidate | None:
-    best = None
-    least = tied = 0.0
-    for each in shortlist:
-        wait = backlog(each) / each.weight
-        if best is None or wait < least:
-            best, least, tied = each, wait, each.weight
-        elif wait == least:
-            tied += each.weight
-            if random() * tied < each.weight:
+def least_loaded(free: Sequence[Any], heaviest: float) -> Any:
+    """What :class:`PowerOfTwoChoices` does with the free candidates."""
+    best, least, count = None, inf, len(free)
+    if count <= FEW:
+        tied = 0.0
+        for each in free:
+            if (wait := each.backlog() / each.weight) < least:
+                best, least, tied = each, wait, each.weight
+            elif wait == least and random() * (tied := tied + each.weight) < each.weight:
                 best = each
+        return best
+    # Three draws, not two. If a tenth of the replicas are slow, two draws are both slow for one
+    # call in a hundred, which is enough to spoil the 99th percentile.
+    for _ in 1, 2, 3:
+        each = free[floor(random() * count)]
+        if each.weight < heaviest and random() * heaviest >= each.weight:
+            each = _draw(free, heaviest)
+        if not (wait := each.backlog() / each.weight):
+            return each
+        if wait < least:
+            best, least = each, wait
     return best
 
 

@@ -71,6 +71,9 @@ class Rings:
         held: list[tuple[float, int]] = []
         start = bisect_left(points, key)
         for place in range(start - len(points), start):
+            if not held and owners[place].weight == heaviest:
+                yield owners[place]
+                continue
             remoteness = _remoteness(points[place] - key)
             heappush(held, (remoteness / owners[place].weight, place))
             while held and held[0][0] <= remoteness / heaviest:

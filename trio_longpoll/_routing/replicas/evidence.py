@@ -31,8 +31,8 @@ def answered(table: Table, attempt: Attempt, seconds: float, now: float) -> None
     if (run := member.health.run) is not None and not (run.broke_off and attempt.is_streaming):
         member.health.succeeded()
     speed = member.speed
-    # The rest is costly, so learn from at most a thousand ordinary replies a second.
-    if now - speed.learnt_at >= JITTER or seconds > speed.highest or speed.seems_slow:
+    # The rest is costly, so learn from only a few hundred ordinary replies a second.
+    if now - speed.learnt_at >= 4 * JITTER or seconds > speed.highest or speed.seems_slow:
         speed.answered(history.baseline, seconds, now)
         _learn_limit(table, attempt, seconds, now)
     elif member.limit.lost_share or member.slots.capacity < member.replica.max_ongoing_requests:
@@ -159,7 +159,7 @@ def _learn_limit(table: Table, attempt: Attempt, seconds: float, now: float) -> 
     limit.answered(seconds, attempt.ahead, attempt.started_at)
     limit.adjust(taken, member.streams, member.replica.max_ongoing_requests, now)
     # The router's queue can be fair, and the replica's own is not.
-    if attempt.is_of_a_flood and now < member.shared_at + DECAY:
+    if now < member.shared_at + DECAY and 4 * attempt.lane.running > 3 * attempt.pool.in_flight:
         limit.shared(taken, member.streams, now)
     # One such answer may be luck: another call may have ended while this one was on its way.
     member.slots.proven += (attempt.ahead + 1 > member.slots.proven) / ENOUGH

@@ -60,8 +60,7 @@ class Member:
     asked_at: float = -math.inf
     #: When a call on it was last given up. It may have gone on with that one.
     abandoned_at: float = -math.inf
-    #: Whose call it last answered, and when that last was someone else's than the one before.
-    last_caller: object = None
+    #: When it was last given a call of a tenant that did not hold most of its pool's slots.
     shared_at: float = -math.inf
 
     #: A replica that fails fast is always idle, which must not count in its favour. So a call with
@@ -138,7 +137,6 @@ class Member:
     def peak_latency(self) -> float | None:
         return self.speed.peak(self.clock(), self.owes_an_answer)
 
-    @property
     def backlog(self) -> float:
         """Its load in calls of the usual length. Only the built-in policies read this."""
         if self.speed.seems_slow:

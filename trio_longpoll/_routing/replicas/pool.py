@@ -1,5 +1,6 @@
 """A pool: the replicas that can do the same work."""
 
+import math
 from typing import Any
 
 import attrs
@@ -32,6 +33,8 @@ class Pool:
     leavers: Leavers = attrs.Factory(Leavers)
     #: The lane that held most slots when last seen, while a replica sheds. It is the queue's.
     busiest: Any = None
+    #: When a call last went without a slot: it was turned away, or its caller left.
+    short_at: float = -math.inf
     in_flight: int = 0
     #: How many attempts have begun.
     started: int = 0

@@ -14,7 +14,6 @@ async def broadcast(driver: Driver, spec: CallSpec, membership: trio.Event) -> d
     """Make a call of its own for each member that passes ``spec.where``."""
     door, table = driver.door, driver.door.table
     door.guard.check()
-    spec.check()
     await trio.lowlevel.checkpoint()
     if table.snapshot_id is None:
         with trio.move_on_after(table.settings.no_replica_timeout):

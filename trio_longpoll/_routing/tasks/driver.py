@@ -40,12 +40,28 @@ class Driver:
 
     async def call(self, call: Call) -> Any:
         """Make attempts until one is answered, and return its response. The call has then left."""
-        frame = open_frame(self)
+        door, frame = self.door, open_frame(self)
         try:
+            while not (call.trace or door.needs_watching(call)):
+                # This is ``send`` for a call that needs no cancel scope, and is much quicker.
+                await checkpoint_if_cancelled()
+                if call.error is not None or (attempt := door.begin(call)) is None:
+                    attempt = await self.wait(call)
+                    if door.needs_watching(call):  # The settings have changed meanwhile.
+                        break
+                try:
+                    reply = await attempt.member.connection.call(call.spec.request)
+                except Exception as error:
+                    if self.failed(call, frame, attempt, error):
+                        raise
+                else:
+                    door.answered(call, attempt, reply)
+                    frame.answered_by = attempt.member.replica
+                    return reply.value
             return (await self.send(call, frame)).value
         finally:
             if not call.has_left:
-                self.door.leave(call)
+                door.leave(call)
             frame.close()
             if frame.has_inner:  # A handler on this task has made calls, but this one ends last.
                 latest_call.set(frame)
@@ -56,21 +72,9 @@ class Driver:
         while True:
             await checkpoint_if_cancelled()
             attempt = (call.error is None and door.begin(call)) or await self.wait(call)
-            if opener or call.trace or door.needs_watching(call):
-                attempt_once = self._race if door.may_hedge(call, attempt) else self._attempt
-                if (reply := await attempt_once(call, frame, attempt, opener)) is not None:
-                    return reply
-                continue
-            # This is ``_attempt`` for a plain call, which is much quicker without the scope.
-            try:
-                whole: Reply[Any] = await attempt.member.connection.call(call.spec.request)
-            except Exception as error:
-                if self.failed(call, frame, attempt, error):
-                    raise
-            else:
-                door.answered(call, attempt, whole)
-                frame.answered_by = attempt.member.replica
-                return whole
+            attempt_once = self._race if door.may_hedge(call, attempt) else self._attempt
+            if (reply := await attempt_once(call, frame, attempt, opener)) is not None:
+                return reply
 
     async def wait(self, call: Call) -> Attempt:
         """Wait until the call holds a slot on a member that is still fit to be called."""

@@ -25,7 +25,7 @@ BLOCK = random.Random(0).randbytes(100_000)
 class PlainSelector(selectors.SelectSelector):
     """As on Windows: it has no descriptor of its own to wait for."""
 
-    wait, has_hung_up = Selector.wait, staticmethod(Selector.has_hung_up)
+    ready, wait, has_hung_up = Selector.ready, Selector.wait, staticmethod(Selector.has_hung_up)
 
 
 def attached(reactor, connected, tls=None):

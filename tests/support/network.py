@@ -186,13 +186,12 @@ class MemorySelector:
     def fileno(self):
         """Its having this says that it can be waited for."""
 
-    def register(self, number, events, data):
+    def register(self, number, events):
         socket = self.network.sockets[number]
-        key = self._keys[number] = selectors.SelectorKey(socket, number, events, data)
+        self._keys[number] = selectors.SelectorKey(socket, number, events, None)
         for lot in socket.lots:
             lot.watchers[number] = self
         self.look_at(number)
-        return key
 
     modify = register
 
@@ -209,12 +208,12 @@ class MemorySelector:
         key = self._keys.get(number)
         return key and key.events & key.fileobj.readiness()
 
-    def select(self, timeout):
+    def ready(self):
         self._changed = {number: None for number in self._changed if self._events(number)}
-        return [(self._keys[number], self._events(number)) for number in self._changed]
+        return [(number, self._events(number)) for number in self._changed]
 
     async def wait(self):
-        if self.select(0):
+        if self.ready():
             await trio.lowlevel.checkpoint()
         else:
             await self._lot.park()

@@ -72,7 +72,7 @@ class Upload:
         #: is sent, so that one which is too long to remember can still go elsewhere.
         self.sends_expect = request.expects_continue or (request.body_length or 0) > REPLAY_BYTES
         start = request.chunks[0][:1] if request.chunks else b""
-        self.is_risky = is_risky_upload(request.method, start, request.body_length is None)
+        self.is_risky = is_risky_upload(request.head.method, start, request.body_length is None)
         #: Where it is going, until all of it has gone.
         self.connection: Client | None = None
         self.awaits_continue = False

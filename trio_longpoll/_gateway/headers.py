@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Mapping
 
 from .._http.machines.client import Client, ConnectionFailedError
-from .._http.machines.server import Request
+from .._http.machines.server import Head
 from .._http.messages.bearer import CHALLENGE, digest_of, encode_token, offered_digest
 from .._http.messages.heads import HOP_BY_HOP, Headers, end_to_end, find_header
 from .._http.messages.hosts import cannot_be_rebound
@@ -97,12 +97,13 @@ class HeaderRules:
             if why := self.origins.why_refused(origin.decode("latin-1"), host.decode("latin-1")):
                 raise GatewayError(403, "bad_origin", why)
 
-    def encode(self, request: Request, headers: Headers) -> tuple[bytes, bool]:
+    def encode(self, head: Head, headers: Headers) -> tuple[bytes, bool]:
         """The header lines for the replica, without the framing, and whether Host is among them.
 
+        The last is X-Forwarded-For, and lacks its end: the caller's address and the line break.
         The parser has checked every name and value, so none has a line break in it.
         """
-        named, via, callers = request.named, b"", b""
+        named, via, callers = head.named, b"", b""
         host = named.get(b"host", b"")
         if b"via" in named or b"x-forwarded-for" in named:
             via = b"".join([value + b", " for name, value in headers if name == b"via"])
@@ -120,11 +121,7 @@ class HeaderRules:
             if _UNDERSCORE not in header[0]
             or header[0].replace(b"_", b"-") not in self._dropped_with_underscores
         ]
-        caller = request.connection.peer[0].removeprefix("::ffff:").encode()
-        lines.append(
-            b"via: %b%b trio-longpoll\r\nx-forwarded-for: %b%b\r\n%b"
-            % (via, request.version.encode(), callers, caller, self._authorization)
-        )
+        lines += b"via: %b%b trio-longpoll\r\n" % (via, head.version.encode()), self._authorization
         trust = self._trust_forwarded
         if not (trust and find_header(kept, b"x-forwarded-proto")):
             lines.append(b"x-forwarded-proto: %b\r\n" % self._scheme)
@@ -132,13 +129,13 @@ class HeaderRules:
             lines.append(b"x-forwarded-host: %b\r\n" % host)
         if has_host := bool(host) and not self._rewrite_host:
             lines.insert(0, b"host: %b\r\n" % host)
-        return b"".join(lines), has_host
+        return b"".join([*lines, b"x-forwarded-for: ", callers]), has_host
 
 
-def offers_websocket(request: Request) -> bool:
+def offers_websocket(head: Head) -> bool:
     """No other upgrade is passed on: through h2c, a caller could reach any path unchecked."""
-    offers = (request.upgrade or b"").lower().split(b",")
-    return request.method == "GET" and b"websocket" in map(bytes.strip, offers)
+    offers = (head.upgrade or b"").lower().split(b",")
+    return head.method == "GET" and b"websocket" in map(bytes.strip, offers)
 
 
 def stated_patience(named: Mapping[bytes, bytes], most: float) -> float:
@@ -172,15 +169,14 @@ def response_lines(response: Client) -> tuple[bytes, int | None]:
     return lines, None
 
 
-def count_down_max_forwards(request: Request) -> bool:
-    """Count this hop against Max-Forwards. False if the request is to go no further."""
-    hops = find_header(request.headers, b"max-forwards")
+def count_down_max_forwards(headers: Headers) -> Headers | None:
+    """Count this hop against Max-Forwards. None if the request is to go no further."""
+    hops = find_header(headers, b"max-forwards")
     if hops is None or not hops.isdigit():
-        return True
+        return headers
     left = int(hops.lstrip(b"0")[:10] or b"0")
-    others = [each for each in request.headers if each[0] != b"max-forwards"]
-    request.headers = [*others, (b"max-forwards", b"%d" % (left - 1))]
-    return left > 0
+    others = [each for each in headers if each[0] != b"max-forwards"]
+    return [*others, (b"max-forwards", b"%d" % (left - 1))] if left else None
 
 
 class APIKeys:

@@ -32,11 +32,11 @@ class Monitoring:
         self._errors = errors
 
     def answer(self, request: Request) -> None:
-        name = request.path.removeprefix(OWN_PREFIX)
+        name = request.head.path.removeprefix(OWN_PREFIX)
         if name not in (b"health", b"ready", b"metrics"):
             detail = "the gateway's own paths are /_gateway/health, /ready and /metrics"
             raise GatewayError(404, "no_route", detail)
-        if request.method not in ("GET", "HEAD"):
+        if request.head.method not in ("GET", "HEAD"):
             raise GatewayError(405, "bad_request", "use GET", [(b"allow", b"GET, HEAD")])
         if name == b"metrics":
             self._answer_metrics(request)
@@ -44,7 +44,7 @@ class Monitoring:
         if name == b"ready":
             if request.connection.server.is_draining:
                 raise GatewayError(503, "stopping", "the gateway is about to stop")
-            self._check_ready(dict(parse_qsl(request.query.decode("latin-1"))).get("model"))
+            self._check_ready(dict(parse_qsl(request.head.query.decode("latin-1"))).get("model"))
         request.answer(200, JSON, b'{"status":"ok"}\n')
 
     def _check_ready(self, model: str | None) -> None:
@@ -56,9 +56,9 @@ class Monitoring:
             raise GatewayError(503, "no_replica", f"{down[0]!r} has no usable replica{what}")
 
     def _answer_metrics(self, request: Request) -> None:
-        self._rules.check_host(request.headers)
+        self._rules.check_host(request.head.headers)
         if self._keys.required:
-            self._keys.check(request.headers)
+            self._keys.check(request.head.headers)
         try:
             from . import metrics
         except ModuleNotFoundError:

@@ -7,7 +7,7 @@ from urllib.parse import unquote
 
 import msgspec
 
-from .._http.machines.server import Request
+from .._http.machines.server import Head
 from .._http.messages.heads import Headers
 from .._routing.replicas.pool import UNLISTED
 from .errors import GatewayError
@@ -42,10 +42,10 @@ def is_api_path(path: bytes) -> bool:
     return b"/v1/" in path
 
 
-def may_name_a_model(request: Request) -> bool:
+def may_name_a_model(head: Head) -> bool:
     """Whether the body may be JSON. ``curl -d`` labels it as a form, and servers accept that."""
-    kind = (request.named.get(b"content-type") or b"json").lower()
-    return request.method == "POST" and (b"json" in kind or b"urlencoded" in kind)
+    kind = (head.named.get(b"content-type") or b"json").lower()
+    return head.method == "POST" and (b"json" in kind or b"urlencoded" in kind)
 
 
 def read_body(body: bytes) -> tuple[str | None, str | None]:

@@ -7,21 +7,29 @@ from collections.abc import Mapping
 from hashlib import sha256
 from typing import Any
 
+from msgspec.structs import replace
+
 from .._http.budget import BodyBudget
-from .._http.machines.server import Request
+from .._http.machines.server import Head, Request
 from .._http.messages.heads import Headers
 from .._http.messages.origins import permission, preflight_method, readable_by
 from .._routing.calls import tracing
 from .._routing.calls.call import CallSpec
-from .._routing.calls.door import Door
 from .._routing.router import Router, door_of
 from ..transports.http._messages import parsed_headers
 from . import openai_api
 from .bodies import SMALL_BYTES, Gathering, take_part, too_large
 from .errors import GatewayError
-from .headers import APIKeys, HeaderRules, count_down_max_forwards, stated_patience
+from .headers import (
+    APIKeys,
+    HeaderRules,
+    count_down_max_forwards,
+    offers_websocket,
+    stated_patience,
+)
 from .monitoring import HEALTH_PATH, Monitoring
 from .paths import OWN_PREFIX, Routes
+from .plan import Plan
 from .relay import Relay
 from .settings import GatewaySettings
 
@@ -53,9 +61,10 @@ class Proxy:
         self._monitoring = Monitoring(routers, keys, rules, self.statuses, self.errors)
 
     def handle(self, request: Request) -> None:
-        no_room = request.connection.no_room
+        head, no_room = request.head, request.connection.no_room
         # A liveness check must not restart the busiest gateway.
-        if request.path.startswith(OWN_PREFIX) and (not no_room or request.path == HEALTH_PATH):
+        is_own = head.notes is None and head.path.startswith(OWN_PREFIX)
+        if is_own and (not no_room or head.path == HEALTH_PATH):
             try:
                 self._monitoring.answer(request)
             except GatewayError as error:
@@ -65,18 +74,66 @@ class Proxy:
         try:
             if no_room:
                 raise GatewayError(503, "overloaded", str(no_room))
-            passage.check()
+            if head.notes is None:
+                head.notes = self._plan(head, passage)
+            if head.notes is not None:
+                passage.begin(head.notes)
         except GatewayError as error:
             passage.end(error)
+
+    def _plan(self, head: Head, passage: "Passage") -> Plan | None:
+        """Check a head, and work out what to do with it. None if it has been answered here."""
+        settings, named, headers = self.settings, head.named, head.headers
+        if not self.keys.required:
+            if b"origin" in named:
+                self.rules.check_origin(headers)
+        elif method := preflight_method(head.method, headers):
+            # It has no key, so it must not reach a replica. The request that follows needs one.
+            passage.answer(204, permission(headers, method))
+            return None
+        else:
+            self.keys.check(headers)
+        if head.method in ("OPTIONS", "TRACE"):
+            if (onward := count_down_max_forwards(headers)) is None or head.path == b"*":
+                _answer_as_last_hop(head, passage)
+                return None
+            headers = onward
+        door = self.doors[self.routes.find(head.path)]
+        key = model = tenant = None
+        priority = 0
+        if settings.reads_headers:
+            key, model, tenant, priority = _read_preferences(named, settings)
+        if settings.tenant_header is None and (api_key := named.get(b"authorization")):
+            tenant = sha256(api_key.split()[-1]).hexdigest()[:16]
+        is_idempotent = head.method in settings.idempotent_methods
+        is_api = settings.openai and openai_api.is_api_path(head.path)
+        lines, has_host = self.rules.encode(head, headers)
+        if is_api and head.method in ("GET", "HEAD"):
+            table = door.table
+            if models := openai_api.describe_models(head.path, table.models, table.service):
+                passage.answer(200, openai_api.JSON, models)
+                return None
+        return Plan(
+            door,
+            CallSpec(None, key, model, None, is_idempotent, priority, None, tenant),
+            stated_patience(named, settings.reply_timeout),
+            headers,
+            lines,
+            has_host,
+            head.upgrade is not None and offers_websocket(head),
+            is_api and openai_api.may_name_a_model(head),
+        )
 
 
 class Passage:
     """One request's passage through the gateway, from its checks to its line in the log."""
 
     __slots__ = (
-        *("_began_at", "_door", "_gathering", "_names_model", "_proxy", "body", "replica"),
-        *("request", "sent_bytes", "status"),
+        *("_began_at", "_gathering", "_proxy", "body", "plan", "replica", "request"),
+        *("sent_bytes", "status"),
     )
+
+    plan: Plan
 
     def __init__(self, proxy: Proxy, request: Request) -> None:
         self._proxy, self.request = proxy, request
@@ -87,31 +144,16 @@ class Passage:
         self.replica: str | None = None
         self.status = self.sent_bytes = 0
 
-    def check(self) -> None:
-        """Answer the request here, or else read as much of its body as routing it needs."""
-        proxy, request, settings = self._proxy, self.request, self._proxy.settings
-        if not proxy.keys.required:
-            if b"origin" in request.named:
-                proxy.rules.check_origin(request.headers)
-        elif method := preflight_method(request.method, request.headers):
-            # It has no key, so it must not reach a replica. The request that follows needs one.
-            return self._answer(204, permission(request.headers, method))
-        else:
-            proxy.keys.check(request.headers)
-        if request.method in ("OPTIONS", "TRACE") and _is_last_hop(request):
-            return self._answer(200, ())
-        self._door: Door = proxy.doors[proxy.routes.find(request.path)]
-        length, limit = request.body_length, settings.max_request_bytes
+    def begin(self, plan: Plan) -> None:
+        """Read as much of the body as routing the request needs."""
+        self.plan, request = plan, self.request
+        length, limit = request.body_length, self._proxy.settings.max_request_bytes
         if limit is not None and (length or 0) > limit:
             raise too_large(limit)
-
-        is_api = settings.openai and openai_api.is_api_path(request.path)
-        self._names_model = is_api and openai_api.may_name_a_model(request)
-        if is_api and request.method in ("GET", "HEAD") and (models := self._describe_models()):
-            return self._answer(200, openai_api.JSON, models)
-        if length is not None and length <= SMALL_BYTES and request.body_received:
+        is_small = length is not None and length <= SMALL_BYTES
+        if is_small and request.body_received:
             self.body = request.take_body()
-        elif self._names_model or (length is not None and length <= SMALL_BYTES):
+        elif is_small or plan.names_model:
             return self._start_gathering()  # The model may be the last thing in it.
         return self._route()
 
@@ -147,36 +189,19 @@ class Passage:
         self.end(GatewayError(408, "request_timeout", detail))
 
     def _route(self) -> None:
-        request, door, settings = self.request, self._door, self._proxy.settings
-        named = request.named
-        key = model = prefix = tenant = None
-        priority = 0
-        if settings.reads_headers:
-            key, model, tenant, priority = _read_preferences(named, settings)
-        if settings.tenant_header is None and (api_key := named.get(b"authorization")):
-            tenant = sha256(api_key.split()[-1]).hexdigest()[:16]
-        needs_model = False
-        if self._names_model:
-            in_body, prefix = openai_api.read_body(self.body or b"")
-            if needs_model := in_body is not None:
-                openai_api.check_model(model := in_body, door.table.models)
+        plan = self.plan
+        spec = plan.spec if self.body is not None else replace(plan.spec, is_upload=True)
+        if plan.names_model:
+            model, prefix = openai_api.read_body(self.body or b"")
+            spec = replace(spec, prefix=prefix)
+            if model is not None:
+                openai_api.check_model(model, plan.door.table.models)
+                spec = replace(spec, model=model, needs_model=True)
             if self._gathering is not None:
-                self._gathering.assign_to((door, model, tenant))
-        spec = CallSpec(
-            # A trace reads the headers, and rewrites them.
-            None if tracing.begin is None else parsed_headers(request.headers),
-            *(key, model, None, request.method in settings.idempotent_methods, priority, prefix),
-            tenant=tenant,
-            needs_model=needs_model,
-            is_upload=self.body is None,
-        )
-        deadline = door.clock() + stated_patience(named, settings.reply_timeout)
-        Relay(self, spec, deadline, door, settings, self._proxy.rules)
-
-    def _describe_models(self) -> bytes | None:
-        self._proxy.rules.check_host(self.request.headers)
-        table = self._door.table
-        return openai_api.describe_models(self.request.path, table.models, table.service)
+                self._gathering.assign_to((plan.door, spec.model, spec.tenant))
+        if tracing.begin is not None:  # A trace reads the headers, and rewrites them.
+            spec = replace(spec, request=parsed_headers(plan.headers))
+        Relay(self, spec, self._proxy.settings, self._proxy.rules)
 
     def drop_body(self) -> None:
         if self._gathering is not None:
@@ -186,7 +211,8 @@ class Passage:
     def end(self, error: GatewayError | None = None) -> None:
         """Answer with an error, if there is one and it is not too late. Then count and log."""
         request, proxy = self.request, self._proxy
-        self.drop_body()
+        if self._gathering is not None:
+            self.drop_body()
         code = None if request.finished or not request.started else "caller_left"
         if error is not None:
             code = error.code
@@ -197,7 +223,7 @@ class Passage:
                     "request %s %s: %s; %s", error.request_id, what, str(error), error.private
                 )
             if not request.started:
-                is_api = proxy.settings.openai and openai_api.is_api_path(request.path)
+                is_api = proxy.settings.openai and openai_api.is_api_path(request.head.path)
                 encoded = openai_api.encode_error(error) if is_api else error.as_problem()
                 self._send(error.status, *encoded)
         if not request.finished:
@@ -206,13 +232,13 @@ class Passage:
         if proxy.settings.access_log:
             self._log(code)
 
-    def _answer(self, status: int, headers: Headers, body: bytes = b"") -> None:
+    def answer(self, status: int, headers: Headers, body: bytes = b"") -> None:
         self._send(status, headers, body)
         self.end()
 
     def _send(self, status: int, headers: Headers, body: bytes) -> None:
         """Send a response of the gateway's own."""
-        proxy, origin = self._proxy, self.request.named.get(b"origin")
+        proxy, origin = self._proxy, self.request.head.named.get(b"origin")
         if origin and (proxy.keys.required or origin.decode("latin-1") in proxy.rules.origins):
             headers = [*headers, *readable_by(b"*")]
         self.status, self.sent_bytes = status, len(body)
@@ -224,8 +250,8 @@ class Passage:
         access_logger.info(
             '%s "%s %s" %d %d %.3fs replica=%s%s',
             request.connection.peer[0],
-            request.method,
-            request.path.decode("ascii", "backslashreplace").replace('"', "%22"),
+            request.head.method,
+            request.head.path.decode("ascii", "backslashreplace").replace('"', "%22"),
             self.status or CALLER_LEFT,
             self.sent_bytes,
             request.connection.wire.reactor.clock() - self._began_at,
@@ -249,11 +275,9 @@ def _read_preferences(
     return key, model, tenant, int(priority)
 
 
-def _is_last_hop(request: Request) -> bool:
-    """Whether an OPTIONS or a TRACE is meant for the gateway itself (RFC 9110 §7.6.2)."""
-    if count_down_max_forwards(request) and request.path != b"*":
-        return False
-    if request.method == "TRACE":
+def _answer_as_last_hop(head: Head, passage: Passage) -> None:
+    """Answer an OPTIONS or a TRACE that is meant for the gateway itself (RFC 9110 §7.6.2)."""
+    if head.method == "TRACE":
         allow = [(b"allow", b"OPTIONS")]
         raise GatewayError(405, "bad_request", "the gateway does not echo requests", allow)
-    return True
+    passage.answer(200, ())

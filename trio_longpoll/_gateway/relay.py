@@ -14,20 +14,23 @@ from functools import partial
 from typing import Protocol
 
 import trio
+from msgspec import Struct
 
 from .._http.machines.client import ConnectionFailedError, ResponseTooLargeError
 from .._http.machines.server import Request
 from .._http.machines.tunnel import splice
-from .._http.messages.heads import Headers, end_to_end
+from .._http.messages.heads import Headers, date_line, end_to_end, has_date, status_line
 from .._http.pool import Connection
+from .._http.sockets.wire import PIECE
 from .._routing.calls.call import CallSpec
-from .._routing.calls.door import Door
 from .._routing.errors import ReplicaBusyError
 from .._routing.replicas.attempt import Attempt
+from .._routing.transport import Reply
 from ..transports.http._transport import HTTPConnection
 from .bodies import REPLAY_BYTES, Upload
 from .errors import ROUTING_ERRORS, GatewayError, from_routing
-from .headers import HeaderRules, offers_websocket, response_lines
+from .headers import HeaderRules, response_lines
+from .plan import Plan
 from .settings import GatewaySettings
 
 #: How long a replica has to say "100 Continue". Some servers never do.
@@ -40,6 +43,7 @@ class Passage(Protocol):
     """The request as the gateway has taken it in, and where its end is reported."""
 
     request: Request
+    plan: Plan
     #: None for an upload, and again once it is no longer needed.
     body: bytes | None
     replica: str | None
@@ -50,40 +54,42 @@ class Passage(Protocol):
     def end(self, error: GatewayError | None = None) -> None: ...
 
 
+class Answer(Struct):
+    """What follows from the head of a replica's response."""
+
+    reply: Reply[None]
+    #: The header lines for the caller, and the length that the replica has declared.
+    lines: bytes
+    length: int | None
+    has_date: bool
+
+
 class Relay:
     """Takes a request through the router's door."""
 
     __slots__ = (
-        *("_answer", "_call", "_connections", "_door", "_is_websocket", "_lines"),
-        *("_moved_at", "_passage", "_reactor", "_reply_at", "_request", "_rules", "_settings"),
-        "_upload",
+        *("_answer", "_call", "_connections", "_door", "_moved_at", "_passage", "_reactor"),
+        *("_reply_at", "_request", "_rules", "_settings", "_upload"),
     )
 
     def __init__(
-        self,
-        passage: Passage,
-        spec: CallSpec,
-        deadline: float,
-        door: Door,
-        settings: GatewaySettings,
-        rules: HeaderRules,
+        self, passage: Passage, spec: CallSpec, settings: GatewaySettings, rules: HeaderRules
     ) -> None:
-        self._passage, self._door, self._settings, self._rules = passage, door, settings, rules
+        self._passage, self._settings, self._rules = passage, settings, rules
         request = self._request = passage.request
-        self._reactor = request.connection.wire.reactor
-        self._lines = rules.encode(request, request.headers)
-        self._is_websocket = request.upgrade is not None and offers_websocket(request)
+        caller, door = request.connection, passage.plan.door
+        self._door, self._reactor = door, caller.wire.reactor
         self._upload = Upload(request, settings.max_request_bytes) if spec.is_upload else None
         #: The connection of each attempt that is under way, and then of the one that has answered.
         self._connections: dict[Attempt, Connection] = {}
         self._answer: Connection | None = None
-        self._call = door.enter(spec, deadline)
-        self._moved_at = self._call.began_at
-        self._reply_at = self._moved_at + settings.reply_timeout
-        request.on_change, request.connection.deadline.action = self._on_caller, self._on_timer
-        request.connection.deadline.set(self._reply_at)
+        now = self._moved_at = door.clock()
+        self._reply_at = now + settings.reply_timeout
+        self._call = door.enter(spec, now + passage.plan.patience)
+        request.on_change, caller.deadline.action = self._on_caller, self._on_timer
+        caller.deadline.set(self._reply_at)
         request.watch()
-        self._begin()
+        self._reactor.soon(self._begin)  # Sends are cheaper when they follow each other closely.
 
     # Attempts
 
@@ -106,29 +112,30 @@ class Relay:
     def _send(self, attempt: Attempt) -> None:
         if attempt.released_at is not None:  # A hedge that has lost before it began.
             return
-        request, call, door, soon = self._request, self._call, self._door, self._reactor.soon
+        request, call, door, passage = self._request, self._call, self._door, self._passage
         replica: HTTPConnection = attempt.member.connection
-        self._passage.replica = attempt.member.replica.id
-        lines, has_host = self._lines
+        head, plan, passage.replica = request.head, passage.plan, attempt.member.replica.id
+        lines, has_host = plan.lines, plan.has_host
         if call.trace is not None:
             with call.trace.sending(attempt, call.spec.request) as traced:
-                lines, has_host = self._rules.encode(request, traced.raw)
+                lines, has_host = self._rules.encode(head, traced.raw)
+        lines = b"%b%b\r\n" % (lines, request.connection.peer[0].removeprefix("::ffff:").encode())
         if door.needs_watching(call):
-            interrupt = partial(soon, self._lose, attempt)
-            door.watch(call, attempt, interrupt, partial(soon, self._send))
+            soon = self._reactor.soon
+            door.watch(call, attempt, partial(soon, self._lose, attempt), partial(soon, self._send))
         connection = self._connections[attempt] = replica.pool.take()
         connection.on_change = partial(self._on_replica, attempt, connection)
         if (upload := self._upload) is None:
-            switch = self._is_websocket
-            lines += b"connection: upgrade\r\nupgrade: websocket\r\n" * switch
-            method, target, body = request.method, request.target, self._passage.body or b""
-            replica.send(connection, method, target, (lines, has_host), body, may_switch=switch)
+            if switch := plan.is_websocket:
+                lines += b"connection: upgrade\r\nupgrade: websocket\r\n"
+            body, known = passage.body or b"", replica.known_heads
+            replica.send(connection, head.method, head.target, lines, has_host, body, switch, known)
         else:
             lines += b"expect: 100-continue\r\n" * upload.sends_expect
             lines += b"connection: close\r\n" * upload.is_risky
             length = request.body_length
             upload.start(
-                connection, replica.head(request.method, request.target, lines, has_host, length)
+                connection, replica.head(head.method, head.target, lines, has_host, length)
             )
             connection.is_last_request = upload.is_risky
         if connection.is_new:
@@ -164,22 +171,42 @@ class Relay:
             self._connections.pop(attempt).close()
             self._send(attempt)
         else:
+            self._on_answer(attempt, connection, replica)
+
+    def _on_answer(self, attempt: Attempt, connection: Connection, replica: HTTPConnection) -> None:
+        is_whole = connection.body_received and connection.status != 101
+        answer: Answer | None = connection.head.notes
+        if answer is None:
             try:
                 lines, length = response_lines(connection)
                 # Many servers write the head and the body apart. By waiting for the body we send
                 # both at once, and if the replica dies in between, the request can go elsewhere.
                 if length and not (connection.chunks or connection.body_received or self._upload):
                     return
-                is_whole = connection.body_received and connection.status != 101
                 reply = replica.reply_for(connection, None, is_whole)
             except (ConnectionFailedError, ReplicaBusyError) as error:
                 self._lose(attempt, replica.explain(error.with_traceback(None)))
                 return
-            if self._door.answered(self._call, attempt, reply, is_whole=is_whole):
-                self._respond(attempt, connection, lines, length)
-            else:
-                self._connections.pop(attempt).close()
-                self._begin()
+            answer = connection.head.notes = Answer(reply, lines, length, has_date(lines))
+        if not self._door.answered(self._call, attempt, answer.reply, is_whole):
+            self._connections.pop(attempt).close()
+            self._begin()
+            return
+        passage, request, status = self._passage, self._request, connection.status
+        passage.status, passage.replica = status, attempt.member.replica.id
+        if not is_whole:
+            request.begin(status, answer.lines, answer.length)
+            self._stream(attempt, connection)
+            return
+        body = connection.take_body()  # It has all come, and the slot is free already.
+        passage.sent_bytes = len(body)
+        if 0 < len(body) <= PIECE:
+            lines = answer.lines if answer.has_date else date_line() + answer.lines
+            request.answer_soon(status_line(status) + lines, body)
+            self._end()
+        else:
+            request.begin(status, answer.lines, len(body) or answer.length)
+            self._end(last=body)
 
     def _lose(self, attempt: Attempt, error: Exception) -> None:
         """End an attempt that has no answer, and go on as the router says."""
@@ -241,17 +268,8 @@ class Relay:
 
     # The response
 
-    def _respond(
-        self, attempt: Attempt, connection: Connection, lines: bytes, length: int | None
-    ) -> None:
+    def _stream(self, attempt: Attempt, connection: Connection) -> None:
         request, passage = self._request, self._passage
-        passage.status, passage.replica = connection.status, attempt.member.replica.id
-        request.begin(connection.status, lines, length)
-        if self._call.has_left:  # It has all come, and the slot is free already.
-            body = connection.take_body()
-            passage.sent_bytes = len(body)
-            self._end(last=body)
-            return
         passage.drop_body()  # A stream may last for minutes.
         self._answer = connection
         if connection.status == 101:

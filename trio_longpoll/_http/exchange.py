@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 
 import trio
 
-from .machines.server import Connection, Request
+from .machines.server import Connection, Head, Request
 from .messages.heads import Headers, header_lines
 from .messages.refusal import Refusal
 from .sockets.reactor import Waiters
@@ -20,12 +20,16 @@ Handler = Callable[["Exchange"], Awaitable[None]]
 class Exchange(Request):
     """Every method that waits raises ``trio.BrokenResourceError`` once the caller is gone."""
 
-    __slots__ = ("_parts", "_sent_in_turn", "_waiters", "on_gone")
+    __slots__ = (
+        *("_parts", "_sent_in_turn", "_waiters", "headers", "method", "named", "on_gone", "path"),
+        *("query", "target", "version"),
+    )
 
-    def __init__(
-        self, connection: Connection, method: str, target: bytes, version: str, headers: Headers
-    ) -> None:
-        super().__init__(connection, method, target, version, headers)
+    def __init__(self, connection: Connection, head: Head, body_length: int | None) -> None:
+        super().__init__(connection, head, body_length)
+        self.method, self.target, self.version = head.method, head.target, head.version
+        self.path, self.query = head.path, head.query
+        self.headers, self.named = head.headers, head.named
         self.on_change = self._wake
         #: Called if the caller leaves, provided that ``watch`` has been.
         self.on_gone: Callable[[], object] | None = None

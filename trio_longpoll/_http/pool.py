@@ -31,6 +31,8 @@ SURELY_KEPT_SECONDS = 1.5
 class Connection(Client):
     """A client machine that belongs to a pool, and its face for tasks."""
 
+    __slots__ = ("_pool", "_waiters", "idle_since", "is_new", "on_progress", "opened_at")
+
     def __init__(self, pool: "Pool") -> None:
         super().__init__(pool.reactor, pool.endpoint)
         self._pool = pool
@@ -71,7 +73,7 @@ class Connection(Client):
             ) from error
 
     async def exchange(self, head: bytes, body: bytes, limit: float = math.inf) -> Self:
-        self.send(head, body, early_limit=limit)
+        self.send(head, body, limit)
         return await self.receive_head()
 
     async def receive_head(self) -> Self:
@@ -105,7 +107,8 @@ class Connection(Client):
         """Give the connection back if its response has come whole; else close it."""
         self.on_progress = None
         if self.is_reusable:
-            self.take_body()
+            if self.chunks:
+                self.take_body()
             self._pool.keep(self)
         else:
             self.abandon()
@@ -164,6 +167,7 @@ class Pool:
         self._idle_timeout = idle_timeout
         self._named = attrs.evolve(endpoint, host=server_name or endpoint.host)
         self._host_line = header_lines([(b"host", self._named.authority.encode())])
+        self._prefix = endpoint.prefix.encode()
         #: The oldest first.
         self._idle: dict[Connection, None] = {}
         self._kept_seconds = SURELY_KEPT_SECONDS
@@ -198,16 +202,22 @@ class Pool:
             lines += b"transfer-encoding: chunked\r\n"
         elif length or method in METHODS_WITH_BODY:
             lines += b"content-length: %d\r\n" % length
-        start, host = f"{method} {self.endpoint.prefix}", b"" if has_host else self._host_line
-        return b"%b%b HTTP/1.1\r\n%b%b\r\n" % (start.encode(), target, host, lines)
+        host = b"" if has_host else self._host_line
+        return b"%b %b%b HTTP/1.1\r\n%b%b\r\n" % (
+            method.encode(),
+            self._prefix,
+            target,
+            host,
+            lines,
+        )
 
     def take(self) -> Connection:
         """An idle connection, or else a new one, which someone must ``open``."""
         while self._idle:
-            connection = next(reversed(self._idle))
+            connection, _ = self._idle.popitem()
             if self.reactor.clock() - connection.idle_since > self._kept_seconds * 0.75:
-                break  # It stays, to show how long the server keeps one.
-            del self._idle[connection]
+                self._idle[connection] = None  # It stays, to show how long the server keeps one.
+                break
             connection.on_change = None
             if connection.wire.is_quiet():
                 return connection

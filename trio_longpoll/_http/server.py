@@ -17,8 +17,9 @@ from .._core.arguments import check_count
 from .._core.tasks.nursery import open_hidden_nursery
 from .._core.tasks.timers import Deadline
 from .exchange import Exchange, Handler
-from .machines.server import Connection, Request
+from .machines.server import Connection, Head, Request
 from .messages.endpoint import Endpoint
+from .messages.known import KnownHeads
 from .messages.refusal import Refusal
 from .sockets.network import OUT_OF_SOCKETS, current_network
 from .sockets.tls import TLS
@@ -62,6 +63,8 @@ class HTTPServer:
         # Any task may be running the reactor, and a request must not see that one's context.
         self._context = contextvars.copy_context()
         self._handle, self.request_type = handle, request_type
+        # A handler on a task is given each request's own headers, so it has no use for this.
+        self.known_heads = KnownHeads[Head]() if request_type is Request else None
         self.head_timeout, self.idle_timeout = settings.head_timeout, settings.idle_timeout
         #: While it drains it serves as ever, but each response ends its connection. A caller is
         #: told of that close, whereas the close of an idle connection may cross its next request.

@@ -10,12 +10,15 @@ repeated is its sender's decision, which ``ConnectionFailedError.sent`` informs.
 import math
 import re
 from collections.abc import Callable
+from typing import Any
 
 import httptools
+from msgspec import Struct
 
 from ..._core.errors import LongPollError
 from ..messages.endpoint import Endpoint
 from ..messages.heads import MAX_HEAD_BYTES, Headers, find_header
+from ..messages.known import KnownHeads
 from ..sockets.network import OUT_OF_SOCKETS
 from ..sockets.reactor import Reactor
 from ..sockets.wire import PIECE, Wire
@@ -43,8 +46,26 @@ class ResponseTooLargeError(LongPollError):
     """A response went past the limit on its size, and was dropped. The request has run."""
 
 
+class Head(Struct, eq=False):
+    """A response's head. Responses may share one, and then its Content-Length is the first's."""
+
+    status: int
+    headers: list[tuple[bytes, bytes]]
+    #: For the sender to keep what it has made of this head.
+    notes: Any = None
+
+
 class Client:
     """The machine, and the response that is arriving on it."""
+
+    __slots__ = (
+        *("_early_limit", "_fault", "_head_only", "_is_chunked", "_is_reusable", "_is_streamed"),
+        *("_known", "_may_switch", "_parser", "_sends_more", "_so_far", "_unparsed", "_untaken"),
+        *("_whole_at", "body_received", "chunks", "endpoint", "error", "head", "headers"),
+        *("interim", "is_last_request", "on_body", "on_change", "status", "wire"),
+    )
+
+    head: Head
 
     def __init__(self, reactor: Reactor, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
@@ -53,40 +74,48 @@ class Client:
         #: The parts of the body that have come and are not yet taken. llhttp adds them itself.
         self.chunks: list[bytes] = []
         self.on_body = self.chunks.append
-        self._parser = self._new_parser()
-        self._expect(b"", False, math.inf)
-        self.body_received = self._is_reusable = True
-
-    def _expect(self, head: bytes, may_switch: bool, early_limit: float) -> None:
-        #: Zero until the head is whole. Names are lower case.
-        self.status = 0
-        self.headers: list[tuple[bytes, bytes]] = []
-        self.body_received = False
         #: The interim responses that have come and are not yet taken.
         self.interim: list[tuple[int, Headers]] = []
         self.error: ConnectionFailedError | ResponseTooLargeError | None = None
         #: Set this if the request says "Connection: close", so that no other follows it.
         self.is_last_request = False
-        self._head_only, self._may_switch = head.startswith(b"HEAD "), may_switch
-        self._early_limit = early_limit
-        self._is_reusable = self._is_chunked = self._is_streamed = self._sends_more = False
-        self._head, self._fault, self._whole_at = b"", "", -1
+        self._parser: Any = self._new_parser()
+        self._is_chunked = self._sends_more = False
+        self._so_far, self._fault = b"", ""
         #: Bytes since the last head or body, and bytes that no one has taken yet.
         self._unparsed = self._untaken = 0
+        self._expect(b"", False, math.inf, None)
+        self.body_received = self._is_reusable = True
+
+    def _expect(
+        self, head: bytes, may_switch: bool, early_limit: float, known: KnownHeads[Head] | None
+    ) -> None:
+        #: Zero until the head is whole. Names are lower case.
+        self.status = 0
+        self.headers: list[tuple[bytes, bytes]] = []
+        self.body_received = self._is_reusable = self._is_streamed = False
+        self._head_only, self._may_switch = head.startswith(b"HEAD "), may_switch
+        self._early_limit, self._known, self._whole_at = early_limit, known, -1
 
     # The request
 
     def send(
-        self, head: bytes, body: bytes, *, may_switch: bool = False, early_limit: float = math.inf
+        self,
+        head: bytes,
+        body: bytes,
+        early_limit: float = math.inf,
+        may_switch: bool = False,
+        known: KnownHeads[Head] | None = None,
     ) -> None:
         """Send a whole request.
 
         Args:
-            may_switch: The head offers to switch protocols, so that the status may be 101.
             early_limit: A server that answers as it reads stops reading unless its answer is taken.
                 This bounds what is held of a response that arrives while the body is being sent.
+            may_switch: The head offers to switch protocols, so that the status may be 101.
+            known: The heads with which this server has answered before.
         """
-        self._expect(head, may_switch, early_limit)
+        self._expect(head, may_switch, early_limit, known)
         if len(body) > PIECE:
             self.wire.write(head)
             self.wire.write(body)
@@ -95,7 +124,7 @@ class Client:
 
     def begin(self, head: bytes, *, chunked: bool) -> None:
         """Send the head of a request whose body follows in parts."""
-        self._expect(head, False, 0)
+        self._expect(head, False, 0, None)
         self._is_chunked, self._is_streamed, self._sends_more = chunked, True, True
         self.wire.write(head)
 
@@ -144,7 +173,7 @@ class Client:
         is_cut = self._sends_more or self.wire.is_backed_up
         self.wire.close(cleanly=not is_cut, reset=is_cut)
         self.on_change = None
-        self.__dict__.pop("_parser", None)  # It refers back to this object.
+        self._parser = None  # It refers back to this object.
 
     def fail(self, error: ConnectionFailedError | ResponseTooLargeError) -> None:
         self.error, on_change = self.error or error, self.on_change
@@ -158,25 +187,20 @@ class Client:
         if self.body_received and self.status != 101:  # No one has asked for this.
             self.ended()
             return
-        had = len(self.chunks)
-        if not self.status:
-            self._head += data
-        try:
-            self._feed(data)
-        except httptools.HttpParserCallbackError:
-            raise  # One of the methods below has failed, which is not the peer's doing.
-        except httptools.HttpParserError as error:
-            self._is_reusable = False
-            if not self.body_received:  # Rubbish after a whole response spoils only the connection.
-                self._fault = self._fault or str(error)
-        if 0 <= self._whole_at < len(self.chunks):  # A body for HEAD, or a second response.
-            self._is_reusable = False
-            del self.chunks[self._whole_at :]
-        self._unparsed = 0 if len(self.chunks) > had else self._unparsed + len(data)
-        self._untaken += len(data)
-        if self._fault or self._unparsed > 2 * MAX_HEAD_BYTES:
-            self._fail(f"the response is not HTTP/1.1: {self._fault or 'its head is too long'}")
-            return
+        known, self._known = self._known, None  # Only the first read can be a whole response.
+        if known is None or self._head_only:
+            self._parse(data)
+        else:
+            head, key, body = known.find(data)
+            if head is not None:
+                self.head, self.status, self.headers = head, head.status, head.headers
+                self.body_received = self._is_reusable = True
+                self.chunks.append(body)
+            else:
+                self._parse(data)
+                is_alone = self.body_received and self._is_reusable and not self.interim
+                if key and body and is_alone and self.chunks == [body]:
+                    known.keep(key, self.head)
         if self.on_change is not None:
             self.on_change()
         if self._untaken > PIECE and self.chunks:
@@ -226,22 +250,39 @@ class Client:
         parser.set_dangerous_leniencies(lenient_spaces_after_chunk_size=True)
         return parser
 
-    def _feed(self, data: bytes, is_mended: bool = False) -> None:
+    def _parse(self, data: bytes, is_mended: bool = False) -> None:
+        had = len(self.chunks)
+        if not (self.status or is_mended):
+            self._so_far += data
         try:
             self._parser.feed_data(data)
         except httptools.HttpParserUpgrade as upgrade:
             self._is_reusable, self._whole_at = False, -1
             if self.status == 101:
                 self.chunks.append(data[upgrade.args[0] :])
-        except httptools.HttpParserError:
-            if self.status or is_mended or not self._head.startswith(b"HTTP/"):
-                raise
+        except httptools.HttpParserCallbackError:
+            raise  # One of the methods below has failed, which is not the peer's doing.
+        except httptools.HttpParserError as error:
+            self._is_reusable = False
+            if self.status or is_mended or not self._so_far.startswith(b"HTTP/"):
+                if not self.body_received:  # Rubbish after a response spoils only the connection.
+                    self._fault = self._fault or str(error)
             # Once llhttp has failed, it fails again for each read, until the head is whole here.
-            if mended := _mend(self._head):
+            elif mended := _mend(self._so_far):
                 self._parser, self.headers = self._new_parser(), []
-                self._feed(mended, is_mended=True)
-        if self._head_only and self.body_received:
-            self._parser = self._new_parser()  # llhttp cannot be told that no body follows.
+                self._parse(mended, is_mended=True)
+                return
+        self._unparsed = 0 if len(self.chunks) > had else self._unparsed + len(data)
+        self._untaken += len(data)
+        if self.body_received:
+            self._unparsed = 0
+            if 0 <= self._whole_at < len(self.chunks):  # A body for HEAD, or a second response.
+                self._is_reusable = False
+                del self.chunks[self._whole_at :]
+            if self._head_only:
+                self._parser = self._new_parser()  # llhttp cannot be told that no body follows.
+        if self._fault or self._unparsed > 2 * MAX_HEAD_BYTES:
+            self._fail(f"the response is not HTTP/1.1: {self._fault or 'its head is too long'}")
 
     def on_message_begin(self) -> None:
         self._is_reusable = False  # If the response is complete, this is one that nobody asked for.
@@ -268,12 +309,13 @@ class Client:
         elif status < 200 and status != 101:
             self.interim.append((status, self.headers))
             self.headers, self._unparsed = [], 0
-            if len(self._head) > MAX_HEAD_BYTES:  # They may go on for as long as a server works.
-                self._head = b""
+            if len(self._so_far) > MAX_HEAD_BYTES:  # They may go on for as long as a server works.
+                self._so_far = b""
             return
         if self._fault:
             return
-        self.status, self._head, self._unparsed = status, b"", 0
+        self.status, self._so_far, self._unparsed = status, b"", 0
+        self.head = Head(status, self.headers)
         self._is_reusable = parser.should_keep_alive()
         if self._head_only:
             self.on_message_complete()

@@ -22,9 +22,11 @@ from collections.abc import Callable
 from typing import Any, Literal, Protocol
 
 import httptools
+from msgspec import Struct
 
 from ..._core.tasks.timers import Deadline
-from ..messages.heads import MAX_HEAD_BYTES, Headers, date_line, header_lines, status_line
+from ..messages.heads import MAX_HEAD_BYTES, Headers, date_line, has_date, header_lines, status_line
+from ..messages.known import KnownHeads
 from ..messages.refusal import Refusal
 from ..sockets.reactor import Reactor
 from ..sockets.wire import PIECE, Bytes, Machine, Wire
@@ -43,6 +45,25 @@ def _ignore() -> None:
     pass
 
 
+class Head(Struct, eq=False):
+    """A request's head. Requests may share one, and then its Content-Length is the first's."""
+
+    method: str
+    #: The target and its two parts, as they were sent, percent signs and all.
+    target: bytes
+    path: bytes
+    query: bytes
+    version: str
+    #: Names are lower case. ``named`` has the first value of each.
+    headers: Headers
+    named: dict[bytes, bytes]
+    keep_alive: bool = False
+    #: The protocols that the caller offers to switch to, if that offer can be accepted.
+    upgrade: bytes | None = None
+    #: For the handler to keep what it has made of this head.
+    notes: Any = None
+
+
 class Request:
     """One request, and the means to answer it.
 
@@ -51,27 +72,17 @@ class Request:
     """
 
     __slots__ = (
-        *("_framing", "_head", "_may_continue", "body_length", "body_received", "chunks"),
-        *("connection", "finished", "headers", "is_gone", "is_watched", "keep_alive", "method"),
-        *("named", "on_change", "path", "query", "refusal", "started", "target", "upgrade"),
-        "version",
+        *("_framing", "_may_continue", "_unsent", "body_length", "body_received", "chunks"),
+        *("connection", "finished", "head", "is_gone", "is_watched", "keep_alive", "on_change"),
+        *("refusal", "started"),
     )
 
-    def __init__(
-        self, connection: "Connection", method: str, target: bytes, version: str, headers: Headers
-    ) -> None:
-        self.connection, self.method, self.version = connection, method, version
-        #: The target and its two parts, as they were sent, percent signs and all.
-        self.target = target
-        self.path, _, self.query = target.partition(b"?")
-        #: Names are lower case. ``named`` has the first value of each.
-        self.headers, self.named = headers, dict(reversed(headers))
+    def __init__(self, connection: "Connection", head: Head, body_length: int | None) -> None:
+        self.connection, self.head = connection, head
         #: Clear this before ``start`` to close the connection after the response.
-        self.keep_alive = False
+        self.keep_alive = head.keep_alive
         #: The declared length of the body: zero if there is none, and None if it is chunked.
-        self.body_length: int | None = 0
-        #: The protocols that the caller offers to switch to, if that offer can be accepted.
-        self.upgrade: bytes | None = None
+        self.body_length = body_length
         #: The parts of the body that have come and are not yet taken, and whether they are all.
         self.chunks: list[bytes] = []
         self.body_received = False
@@ -79,13 +90,14 @@ class Request:
         self.refusal: Refusal | None = None
         self.on_change: Callable[[], object] = _ignore
         self.started = self.finished = self.is_gone = self.is_watched = False
-        self._may_continue, self._head = True, b""
+        self._may_continue, self._unsent = True, b""
         self._framing: Literal["length", "no body", "chunks", "close"] = "length"
 
     @property
     def expects_continue(self) -> bool:
         """Whether the caller holds its body back until it gets "100 Continue"."""
-        return self.version == "1.1" and self.named.get(b"expect", b"").lower() == b"100-continue"
+        expect = self.head.named.get(b"expect", b"")
+        return self.head.version == "1.1" and expect.lower() == b"100-continue"
 
     def watch(self) -> None:
         """Find out if the caller leaves, even where that takes sending it something."""
@@ -106,7 +118,7 @@ class Request:
     def inform_nowait(self, status: int, headers: Headers = ()) -> None:
         """Send an interim response, unless it is too late or the caller speaks HTTP/1.0."""
         is_wanted = self._may_continue if status == 100 else not self.connection.wire.is_backed_up
-        if is_wanted and not self.started and self.version == "1.1":
+        if is_wanted and not self.started and self.head.version == "1.1":
             self._may_continue &= status != 100
             head = status_line(status) + header_lines(headers) + b"\r\n"
             self.connection.wire.write(self.connection.rest_of(head))
@@ -118,32 +130,36 @@ class Request:
 
         A body of unknown length is chunked, unless it is to last ``until_close``.
         """
-        if not (lines.startswith(b"date:") or b"\ndate:" in lines):
+        if not has_date(lines):
             lines = date_line() + lines
         if status in (101, 204, 304):
             self._framing = "no body"
         elif length is not None:
             lines += b"content-length: %d\r\n" % length
-        elif until_close or self.version == "1.0":
+        elif until_close or self.head.version == "1.0":
             self._framing, self.keep_alive = "close", False
-        elif self.method != "HEAD":
+        elif self.head.method != "HEAD":
             self._framing = "chunks"
             lines += b"transfer-encoding: chunked\r\n"
-        if self.method == "HEAD":
+        if self.head.method == "HEAD":
             self._framing = "no body"
         self.keep_alive &= self.body_received and not self.connection.server.is_draining
         end = b"\r\n" if self.keep_alive or status == 101 else b"connection: close\r\n\r\n"
-        self._head, self.started = self.connection.rest_of(status_line(status) + lines + end), True
+        self._unsent = self.connection.rest_of(status_line(status) + lines + end)
+        self.started = True
 
     def send(self, data: Bytes = b"", *, is_last: bool = False) -> None:
         """Send a part of the body. Send no more while the connection's wire is backed up."""
         if self.finished or self.is_gone:
             return
-        before, after, wire = self._head, b"", self.connection.wire
+        before, after, wire = self._unsent, b"", self.connection.wire
         if before:
-            self._head = b""
+            self._unsent = b""
             if not is_last:
                 self.connection.note_half_close()
+        elif self._framing == "chunks" and not is_last and 0 < len(data) <= PIECE:
+            wire.write(b"%x\r\n%b\r\n" % (len(data), bytes(data)))
+            return
         if self._framing == "chunks":
             if data:
                 before, after = b"%b%x\r\n" % (before, len(data)), b"\r\n"
@@ -165,6 +181,20 @@ class Request:
         self.begin(status, header_lines(headers), len(body))
         self.send(body, is_last=True)
 
+    def answer_soon(self, start: bytes, body: bytes) -> None:
+        """Send a whole response that has a body, given its status line and dated header lines.
+
+        It goes at the end of the reactor's turn. Sends that follow each other closely are cheaper,
+        since the first has woken the peer.
+        """
+        connection = self.connection
+        self.started = self.finished = True
+        if not self.body_received or connection.server.is_draining:
+            self.keep_alive = False
+        end = b"" if self.keep_alive else b"connection: close\r\n"
+        whole = b"%bcontent-length: %d\r\n%b\r\n%b" % (start, len(body), end, body)
+        connection.server.reactor.soon(connection.finish, whole)
+
     def break_off(self) -> None:
         """Close the connection of an unfinished response, by a reset if a close would end it."""
         if not self.finished:
@@ -177,6 +207,7 @@ class Server(Protocol):
 
     reactor: Reactor
     request_type: type[Request]
+    known_heads: KnownHeads[Head] | None
     head_timeout: float
     idle_timeout: float
     is_draining: bool
@@ -195,6 +226,13 @@ class Server(Protocol):
 class Connection:
     """The machine. Whatever goes wrong here ends this connection, and nothing else."""
 
+    __slots__ = (
+        *("_headers", "_held", "_in_head", "_is_half_closed", "_look_after", "_offer", "_parser"),
+        *("_ready", "_receiving", "_refusal", "_request", "_sent_ahead", "_state", "_target"),
+        *("_test_at", "_timer", "_unparsed", "_untaken", "deadline", "no_room", "peer", "server"),
+        "wire",
+    )
+
     def __init__(self, server: Server, peer: tuple[str, int], send_timeout: float) -> None:
         self.server, self.peer = server, peer
         self.wire = Wire(server.reactor, self, send_timeout)
@@ -210,7 +248,7 @@ class Connection:
         self._ready: list[Request] = []
         #: Set once the input is not HTTP. The requests before it can still be answered.
         self._refusal: Refusal | None = None
-        self._parser = self._new_parser()
+        self._parser: Any = None
         self._target, self._in_head = b"", False
         self._headers: list[tuple[bytes, bytes]] = []
         #: Bytes since the last head or body, and bytes that no one has taken yet.
@@ -229,10 +267,23 @@ class Connection:
     # From the wire
 
     def received(self, data: bytes) -> None:
-        if self._state == "lingering":
+        key, known = None, self.server.known_heads
+        if self._state == "idle" and known and not (self._in_head or self._ready or self._refusal):
+            head, key, body = known.find(data)
+            if head is not None:
+                whole = Request(self, head, len(body))
+                whole.chunks, whole.body_received = [body], True
+                self._handle(whole)
+                return
+        elif self._state == "lingering":
             return
         self._untaken += len(data)
         self._feed(data)
+        if known and key and len(self._ready) == 1 and not (self._in_head or self._refusal):
+            first = self._ready[0]
+            is_alone = first.body_received and b"".join(first.chunks) == body
+            if is_alone and first.body_length == len(body) and first.head.upgrade is None:
+                known.keep(key, first.head)
         if (request := self._request) is None:
             self._begin_request()
         elif not request.finished:
@@ -283,7 +334,8 @@ class Connection:
             self.close(cleanly=True)
             return
         server.idle[self] = None
-        self._timer.set(server.reactor.clock() + self._limit(server.idle_timeout))
+        seconds = LINGER_SECONDS if self.no_room else server.idle_timeout
+        self._timer.set(server.reactor.clock() + seconds)
         if self._untaken and not self._ready:
             self.read_on()
 
@@ -292,18 +344,28 @@ class Connection:
         if self._state not in ("idle", "head"):
             return
         if self._ready:
-            self._state, self._request = "busy", self._ready.pop(0)
-            self._request.keep_alive &= self.no_room is None
-            self._is_half_closed = self.wire.has_ended
-            del server.idle[self]
-            server.handle(self._request)
+            self._handle(self._ready.pop(0))
         elif self._refusal is not None:
             self._refuse(self._refusal)
         elif self.wire.has_ended:
             self.close(cleanly=True)
         elif self._in_head and self._state == "idle":
             self._state = "head"
-            self._timer.set(server.reactor.clock() + self._limit(server.head_timeout))
+            seconds = LINGER_SECONDS if self.no_room else server.head_timeout
+            self._timer.set(server.reactor.clock() + seconds)
+
+    def _handle(self, request: Request) -> None:
+        self._state, self._request = "busy", request
+        if self.no_room:
+            request.keep_alive = False
+        self._is_half_closed = self.wire.has_ended
+        del self.server.idle[self]
+        self.server.handle(request)
+
+    def finish(self, response: bytes) -> None:
+        if self._state == "busy":
+            self.wire.write(self.rest_of(response) if self._sent_ahead else response)
+            self.go_on()
 
     def go_on(self) -> None:
         """Go on from a request whose response has ended, once all of that has been sent."""
@@ -355,17 +417,14 @@ class Connection:
         self._ready.clear()
         self._timer.close()
         self.deadline.close()
-        del self._parser
+        self._parser = None
         self.server.forget(self)
 
     def _refuse(self, refusal: Refusal) -> None:
         self.server.idle.pop(self, None)
         self.wire.send_timeout = LINGER_SECONDS
-        self._request = Request(self, "GET", b"/", "1.1", [])
+        self._request = Request(self, Head("GET", b"/", b"/", b"", "1.1", [], {}), 0)
         self._request.answer(refusal.status, refusal.headers, refusal.body)
-
-    def _limit(self, seconds: float) -> float:
-        return LINGER_SECONDS if self.no_room else seconds
 
     # Finding out whether the caller has left
 
@@ -418,6 +477,7 @@ class Connection:
             self._held += data
             return
         self._unparsed += len(data)
+        self._parser = self._parser or self._new_parser()
         while data and self._refusal is None:
             try:
                 self._parser.feed_data(data)
@@ -484,8 +544,7 @@ class Connection:
         self._in_head, self._unparsed = False, 0
         self._headers = []  # Trailers go here, and are dropped.
         version, method = parser.get_http_version(), parser.get_method().decode()
-        request = self.server.request_type(self, method, target, version, headers)
-        named = request.named
+        named = dict(reversed(headers))
         is_usual = version == "1.1" and len(named) == len(headers) and b"host" in named
         if not is_usual or b"transfer-encoding" in named:
             self._refusal = _find_fault(version, headers)
@@ -494,10 +553,11 @@ class Connection:
         if not target.startswith(b"/") and (url := _match_url(target)):
             # RFC 9112 §3.2.2: a target that is a whole URL overrides the Host header.
             headers = [(b"host", url[1]), *(each for each in headers if each[0] != b"host")]
-            target = (url[2] or b"/") + url[3]
-            request = self.server.request_type(self, method, target, version, headers)
-        request.keep_alive = version == "1.1" and parser.should_keep_alive()
-        request.body_length, request.upgrade = _declared_length(named), self._offer
+            named[b"host"], target = url[1], (url[2] or b"/") + url[3]
+        path, _, query = target.partition(b"?")
+        keep_alive = version == "1.1" and parser.should_keep_alive()
+        head = Head(method, target, path, query, version, headers, named, keep_alive, self._offer)
+        request = self.server.request_type(self, head, _declared_length(named))
         self._receiving = request
         self._ready.append(request)
 

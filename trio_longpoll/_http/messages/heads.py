@@ -91,6 +91,10 @@ def end_to_end(headers: Headers, dropped: frozenset[bytes] = HOP_BY_HOP) -> Head
     return [header for header in kept if header[0] not in named]
 
 
+def has_date(lines: bytes) -> bool:
+    return lines.startswith(b"date:") or b"\ndate:" in lines
+
+
 def date_line() -> bytes:
     return _date_line_at(int(time.time()))
 

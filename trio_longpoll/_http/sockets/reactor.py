@@ -29,13 +29,15 @@ logger = logging.getLogger("trio_longpoll.http")
 #: How many sockets, or other steps, are served before other tasks get a turn.
 BURST = 256
 
+BOTH = selectors.EVENT_READ | selectors.EVENT_WRITE
+
 #: The tasks that wait for one thing.
 Waiters: TypeAlias = list[trio.lowlevel.Task]
 
 
 class Watcher(Protocol):
     def on_ready(self, events: int, /) -> None:
-        """Called again and again for as long as its socket is ready."""
+        """Called again and again while its socket is ready, and at times when it is not."""
 
     def fail(self, reason: str, /) -> None:
         """Called if ``on_ready`` has raised."""
@@ -54,6 +56,14 @@ class Selector(selectors.DefaultSelector):
             return not connected.recv(1, socket.MSG_PEEK)
         except OSError as error:
             return not isinstance(error, BlockingIOError)
+
+    def ready(self) -> list[tuple[int, int]]:
+        """The number of each socket that is ready now, and its events."""
+        if sys.platform == "linux" and isinstance(self, selectors.EpollSelector):
+            # Asking epoll itself saves a tenth of what it costs to pass on a token.
+            found = self._selector.poll(0, len(self.get_map()))  # type: ignore[attr-defined]
+            return [each if each[1] == select.EPOLLIN else (each[0], BOTH) for each in found]
+        return [(key.fd, events) for key, events in self.select(0)]
 
     async def wait(self) -> None:
         if hasattr(self, "fileno"):
@@ -85,7 +95,7 @@ class Reactor:
         self.selector_type = selector_type
         #: It is open only while it has sockets or a leader.
         self._selector: Selector | None = None
-        self._keys: dict[int, selectors.SelectorKey] = {}
+        self._watchers: dict[int, Watcher] = {}
         self._pid = os.getpid()
         self._steps: deque[tuple[Callable[..., object], tuple[object, ...]]] = deque()
         self._leader: trio.lowlevel.Task | None = None
@@ -97,13 +107,16 @@ class Reactor:
         """Say which events of a socket matter. That must be none before it is closed."""
         if self._selector is None:
             self._selector = self.selector_type()
-        if not (self._keys and hasattr(self._selector, "fileno")):  # The leader would not notice.
+        if not (
+            self._watchers and hasattr(self._selector, "fileno")
+        ):  # The leader would not notice.
             self._interrupt()
         if events:
-            change = self._selector.modify if number in self._keys else self._selector.register
-            self._keys[number] = change(number, events, watcher)
+            change = self._selector.modify if number in self._watchers else self._selector.register
+            change(number, events)
+            self._watchers[number] = watcher
         # A forked child shares the selector, and must not take its parent's sockets out of it.
-        elif self._keys.pop(number, None) is not None and os.getpid() == self._pid:
+        elif self._watchers.pop(number, None) is not None and os.getpid() == self._pid:
             self._selector.unregister(number)
         self._close_if_unused()
 
@@ -163,7 +176,7 @@ class Reactor:
                 self._is_asleep = not self._steps
                 if self._steps:
                     await trio.lowlevel.checkpoint()
-                elif self._keys and self._selector is not None:
+                elif self._watchers and self._selector is not None:
                     await self._selector.wait()
                 else:
                     await trio.sleep_forever()
@@ -176,23 +189,24 @@ class Reactor:
                 logger.exception("a connection's timer has failed")
 
     async def _take_turn(self) -> None:
-        self._is_asleep, self.now, keys = False, self.clock(), self._keys
-        ready = self._selector.select(0) if keys and self._selector is not None else ()
-        for count, (key, events) in enumerate(ready, 1):
-            if keys.get(key.fd) is key:  # Else an earlier step has changed or closed it.
-                try:
-                    key.data.on_ready(events)
-                except Exception as error:
-                    logger.exception("a connection is closed after an unexpected error")
-                    self.soon(key.data.fail, repr(error))
-            if not count % BURST:
+        self._is_asleep, self.now, watchers = False, self.clock(), self._watchers
+        ready = self._selector.ready() if watchers and self._selector is not None else []
+        for start in range(0, len(ready) or 1, BURST):
+            if start:
                 await trio.lowlevel.cancel_shielded_checkpoint()
-        for _ in range(min(len(self._steps), BURST)):
-            step, arguments = self._steps.popleft()
-            try:
-                step(*arguments)
-            except Exception:
-                logger.exception("a step of a connection has failed")
+            for number, events in ready[start : start + BURST]:
+                if watcher := watchers.get(number):  # Else an earlier step has closed it.
+                    try:
+                        watcher.on_ready(events)
+                    except Exception as error:
+                        logger.exception("a connection is closed after an unexpected error")
+                        self.soon(watcher.fail, repr(error))
+            for _ in range(min(len(self._steps), BURST)):
+                step, arguments = self._steps.popleft()
+                try:
+                    step(*arguments)
+                except Exception:
+                    logger.exception("a step of a connection has failed")
 
     def _interrupt(self) -> None:
         if self._is_asleep:
@@ -204,6 +218,6 @@ class Reactor:
             self._scope.deadline = when
 
     def _close_if_unused(self) -> None:
-        if self._selector is not None and not self._keys and self._leader is None:
+        if self._selector is not None and not self._watchers and self._leader is None:
             self._selector.close()
             self._selector = None

@@ -164,7 +164,7 @@ class Wire:
             self._watch()
 
     def on_ready(self, events: int) -> None:
-        if events & EVENT_WRITE and self.machine is not None:
+        if events & self._events & EVENT_WRITE and self.machine is not None:
             self._flush()
             self.machine.wrote()
         if not events & self._events & EVENT_READ or self.machine is None:

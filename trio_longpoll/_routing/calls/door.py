@@ -143,7 +143,7 @@ class Door:
 
     @enable_ki_protection
     def answered(
-        self, call: Call, attempt: Attempt, reply: Reply[Any], *, is_whole: bool = True
+        self, call: Call, attempt: Attempt, reply: Reply[Any], is_whole: bool = True
     ) -> bool:
         """Take in a reply, or a stream's head. False if it is to be dropped, for the call goes on.
 

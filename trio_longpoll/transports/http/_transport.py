@@ -9,9 +9,11 @@ from typing import TypeVar, final
 import trio
 
 from ..._core.arguments import check_count, check_seconds
+from ..._http.machines.client import Head
 from ..._http.messages.credentials import is_secret_name, refuse_plaintext, secret_parameter
 from ..._http.messages.endpoint import Endpoint
 from ..._http.messages.heads import HOP_BY_HOP, end_to_end, find_header, header_lines
+from ..._http.messages.known import KnownHeads
 from ..._http.messages.smuggling import is_risky_body
 from ..._http.pool import Connection, ConnectionFailedError, Pool, ResponseTooLargeError
 from ..._routing.discovery.naming import SERVER_NAME
@@ -109,6 +111,7 @@ class HTTPConnection:
     ) -> None:
         self._replica_id = replica_id
         self.pool = pool
+        self.known_heads = KnownHeads[Head]()
         self._limit = max_response_bytes
         self._allow_plaintext = allow_plaintext
         self._token = new_token()
@@ -134,17 +137,20 @@ class HTTPConnection:
         connection: Connection,
         method: str,
         target: bytes,
-        lines: tuple[bytes, bool],
+        lines: bytes,
+        has_host: bool,
         body: bytes,
-        *,
         may_switch: bool = False,
+        known: KnownHeads[Head] | None = None,
     ) -> None:
-        """Send a whole request. ``lines`` has its header lines, and whether Host is among them."""
-        is_risky = bool(body) and is_risky_body(method, body)
-        own = lines[0] + b"connection: close\r\n" if is_risky else lines[0]
-        head = self.head(method, target, own, lines[1], len(body))
-        connection.send(head, body, may_switch=may_switch, early_limit=self._limit)
-        connection.is_last_request = is_risky
+        """Send a whole request, given its header lines and whether Host is among them."""
+        if body and is_risky_body(method, body):
+            lines += b"connection: close\r\n"
+            connection.is_last_request = True
+        head = self.pool.assemble_head(
+            method, target, lines + self._token_line, has_host, len(body)
+        )
+        connection.send(head, body, self._limit, may_switch, known)
 
     def reply_for(self, answer: Connection, value: T, is_whole: bool) -> Reply[T]:
         """What a response's status and report mean for the router.
@@ -233,7 +239,7 @@ class HTTPConnection:
         if self._closed:
             connection.abandon()
             raise trio.ClosedResourceError(f"the connection to {self._replica_id!r} is closed")
-        self.send(connection, request.method, request.target.encode(), lines, request.body)
+        self.send(connection, request.method, request.target.encode(), *lines, request.body)
         self._awaited.add(connection)
         try:
             return await connection.receive_head()

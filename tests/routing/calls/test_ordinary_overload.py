@@ -7,6 +7,8 @@ from trio.testing import wait_all_tasks_blocked
 from tests.benchmarks.programs.ordinary import ordinary
 from tests.benchmarks.programs.simulating import simulate
 from tests.routing.fleet import at_once, only, open_fleet, open_local
+from trio_longpoll import open_host, open_router
+from trio_longpoll.transports.local import LocalTransport
 
 DROPS = {"finishes_abandoned": False}
 
@@ -167,3 +169,50 @@ async def test_a_replica_whose_queue_outlasts_attempt_timeout_is_not_ejected(aut
             router.submit(1, where=only(id))
         await trio.sleep(10)
         assert router.statistics().failures == 9 and not router.statistics().ejections
+
+
+async def test_callers_that_all_leave_at_once_leave_no_limit_behind(autojump_clock):
+    async def serve(request):
+        async with worker:
+            await trio.sleep(0.01)
+
+    async def call_for_ever():
+        while True:
+            await router.call(None)
+
+    worker = trio.Lock()
+    async with open_local({"a": serve}) as router:
+        for _ in "before", "after":
+            async with trio.open_nursery() as nursery:
+                for _ in range(50):
+                    nursery.start_soon(call_for_ever)
+                await trio.sleep(3.005)
+                assert router.statistics().queued == 0
+                nursery.cancel_scope.cancel()
+
+
+async def test_a_replica_that_joins_under_overload_is_not_handed_the_whole_queue(autojump_clock):
+    def one_worker():
+        async def serve(request):
+            async with worker:
+                await trio.sleep(0.1)
+
+        worker = trio.Lock()
+        return serve
+
+    async def give_up_after_a_second():
+        call = router.submit(None)
+        await trio.sleep(1)
+        call.cancel()
+
+    async with open_host() as host, trio.open_nursery() as nursery:
+        transport = LocalTransport({"a": one_worker(), "b": one_worker()})
+        await host.publish({"replicas/s/a": {"address": "a"}})
+        async with open_router(host, "s", transport) as router:
+            for _ in range(300):
+                nursery.start_soon(give_up_after_a_second)
+                await trio.sleep(0.02)
+            assert router.statistics().queued > 30
+            await host.publish({"replicas/s/b": {"address": "b"}})
+            await wait_all_tasks_blocked()
+            assert 0 < router.statistics().replicas["b"].in_flight < 10

@@ -9,7 +9,6 @@ A caller that left says only that the replica takes at least so long. An error o
 the replica is sick only if the others in its pool do better, which ``ejection.py`` decides.
 """
 
-from functools import partial
 from math import inf
 
 from ..errors import ReplicaBusyError, ReplicaDiedError, ReplicaUnavailableError
@@ -17,7 +16,6 @@ from . import ejection, outages
 from .attempt import Attempt, Outcome
 from .health import Run
 from .history import Verdict, sheds_by_load
-from .member import Member
 from .speed import DECAY, ENOUGH, JITTER
 from .table import Table
 
@@ -111,8 +109,10 @@ def unanswered(
     member.abandoned_at = now
     member.slots.cancelled()
     member.speed.gave_up(baseline, seconds, now)
-    member.limit.lost(seconds, patience or seconds, member.slots.taken, member.streams, now)
-    _apply_limit(table, member)
+    slowest, taken = member.speed.highest, member.slots.taken
+    if member.limit.lost(seconds, patience or seconds, slowest, taken, member.streams, now):
+        _limit_peers(table, attempt, now)
+    table.apply_limit(member)
     since, last_news = now - seconds, max(member.heard_at, baseline.hang_ended_at)
     baseline.hangs |= seconds > baseline.long and baseline.answered_at <= since
     # One that has answered other calls meanwhile is queueing, and the cure for that is its limit.
@@ -157,24 +157,22 @@ def _count(
 def _learn_limit(table: Table, attempt: Attempt, seconds: float, now: float) -> None:
     member, limit, taken = attempt.member, attempt.member.limit, attempt.member.slots.taken
     limit.answered(seconds, attempt.ahead, attempt.started_at)
+    if taken + 1 > limit.calls:
+        limit.keep(max(attempt.pool.short_at, member.shared_at))
     limit.adjust(taken, member.streams, member.replica.max_ongoing_requests, now)
     # The router's queue can be fair, and the replica's own is not.
     if now < member.shared_at + DECAY and 4 * attempt.lane.running > 3 * attempt.pool.in_flight:
         limit.shared(taken, member.streams, now)
     # One such answer may be luck: another call may have ended while this one was on its way.
     member.slots.proven += (attempt.ahead + 1 > member.slots.proven) / ENOUGH
-    _apply_limit(table, member)
-
-
-def _apply_limit(table: Table, member: Member) -> None:
-    if member.limit.lapses_at < inf and not member.limit.is_timed:
-        member.limit.is_timed = True
-        table.timers.at(member.limit.lapses_at, partial(_let_limit_lapse, table, member))
     table.apply_limit(member)
 
 
-def _let_limit_lapse(table: Table, member: Member, now: float) -> None:
-    member.limit.is_timed = False
-    if member.limit.lapses_at <= now:
-        member.limit.lift()
-    _apply_limit(table, member)
+def _limit_peers(table: Table, attempt: Attempt, now: float) -> None:
+    pool = next((p for p in attempt.member.pools if p.history is attempt.history), attempt.pool)
+    if pool.limit is None or pool.limit is attempt.member.limit or pool.limit.calls == inf:
+        pool.limit = attempt.member.limit
+        for peer in table.members.values():
+            if pool in peer.pools:
+                peer.limit.follow(pool.limit, peer.slots.taken, peer.streams, now)
+                table.apply_limit(peer)

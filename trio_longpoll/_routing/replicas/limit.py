@@ -6,13 +6,18 @@ answer. The cure is to keep the queue in the router, which can choose whom to se
 
 So there is no limit until calls are seen to suffer, and then one that keeps the replica's reply
 time near a *target*. After each *round* of answers, the limit is cut if they took longer than the
-target, and else it grows. It is gone again at the record's capacity, or once the replica has not
-been that busy for a while.
+target, and else it grows. It is gone again at the record's capacity, or once no call has gone
+without a slot for a while.
 
 Callers also leave for reasons of their own, as when a user presses Stop, and a busy engine is
 slower than an idle one without queueing anything. So neither sign counts alone. The limit begins
 when the share of the callers who leave, times how much slower the replica has become than when it
-was *calm*, is large; or when it answers no one at all.
+was *calm*, is large; or when it answers no one at all. A caller who has waited longer than any
+answer took counts for more, since that is how a queue shows. Callers who leave together count as
+one, since that is how the end of a client's process shows.
+
+Once one replica has been seen to queue, the others in its pool are held to what they have, and so
+is any that joins them. Those that keep up get more with each round.
 
 Times are to the first byte, and a cut spares the streams that are flowing, so those count neither
 way however long they last.
@@ -45,12 +50,17 @@ class Limit:
     _patience: float = 0.0
     _answers: int = 0
     _answered_at: float = -inf
+    _lost_at: float = -inf
     _recent: float = 0.0
     #: The answers that had the fewest calls ahead of them, the newest first among equals.
     _calmest: list[tuple[int, int, float]] = attrs.Factory(list)
     _target: float = inf
     _round: list[float] = attrs.Factory(list)
     _round_began_at: float = -inf
+
+    def room(self, streams: int) -> float:
+        """The limit, less the calls that were given up, which may still be in its own queue."""
+        return max(self.calls - self.abandoned, min(self.calls, streams + 1))
 
     def answered(self, seconds: float, ahead: int, started_at: float) -> None:
         time = log(seconds + JITTER)
@@ -66,8 +76,6 @@ class Limit:
 
     def adjust(self, taken: int, streams: int, capacity: int, now: float) -> None:
         """End the round if it is complete, with a cut or with growth."""
-        if taken + 1 > self.calls:
-            self._keep(now)
         if len(self._round) < max(ENOUGH / 2, self.calls - streams):
             return
         time, calm = fmean(self._round), self._calm()
@@ -80,26 +88,55 @@ class Limit:
             self.lift()
         self._begin_round(now)
 
+    def keep(self, needed_at: float) -> None:
+        """Have the limit last for a while after a time at which it was needed."""
+        if self.calls < inf:
+            until = needed_at + DECAY + self._patience + exp(self._recent)
+            self.lapses_at = until if self.lapses_at == inf else max(self.lapses_at, until)
+
     def lift(self) -> None:
         self.calls = self._target = self.lapses_at = inf
 
-    def lost(self, seconds: float, patience: float, taken: int, streams: int, now: float) -> None:
-        """Take in a call that it had for ``seconds``, and whose caller waited for ``patience``."""
+    def lost(
+        self, seconds: float, patience: float, slowest: float, taken: int, streams: int, now: float
+    ) -> bool:
+        """Take in a call that it had for ``seconds``, and whose caller waited for ``patience``.
+
+        Returns whether it has cut the limit because the replica has been seen to queue.
+        """
         calm = self._calm()
         # What passes for calm may have been other routers' queue, so silence leaves no margin.
         if seconds < (1 if now - self._answered_at > patience else NOTICEABLE) * exp(calm):
-            return
+            return False
+        outwaited = seconds >= slowest
+        if self.abandoned and not outwaited and now - self._lost_at < seconds / REPLIES:
+            return False
         self.abandoned += 1
-        self.lost_share += (1 - self.lost_share) / REPLIES
-        self._patience = patience
-        self._keep(now)
+        is_telling = outwaited and exp(self._recent) > SHARE_OF_PATIENCE * patience
+        self.lost_share += (1 - self.lost_share) / (ENOUGH / 2 if is_telling else REPLIES)
+        self._patience, self._lost_at = patience, now
+        self.keep(now)
         # Before its first answers, the callers who leave early are all that there is to see.
         answers_no_one = self.abandoned >= (ENOUGH if self._answers else max(ENOUGH, taken))
-        is_queueing = self._answers and self.lost_share * exp(self._recent - calm) > NOTICEABLE
+        time = max(log(seconds), self._recent)
+        slowdown = exp((time if is_telling else self._recent) - calm)
+        is_queueing = self._answers > 0 and self.lost_share * slowdown > NOTICEABLE
         if now - seconds >= self._round_began_at and (answers_no_one or is_queueing):
             self._target = min(self._target, SHARE_OF_PATIENCE * patience)
             # Cut twice as deep as usual, since it may first have abandoned calls to get through.
-            self._cut(taken, streams, max(log(seconds), self._recent) + log(2), now)
+            self._cut(taken, streams, time + log(2), now)
+            return is_queueing
+        return False
+
+    def follow(self, peer: "Limit", taken: int, streams: int, now: float) -> None:
+        """Begin because a peer has. The calls that the peer no longer takes would all come here."""
+        if self.calls == inf and now < peer.lapses_at < inf:
+            self._target, self._patience = peer._target, peer._patience
+            self.calls = max(taken + 1, peer.calls)
+            self.keep(now)
+            self._begin_round(now)
+            if taken > streams and exp(self._recent) > self._target:
+                self._cut(taken, streams, self._recent, now)
 
     def shared(self, taken: int, streams: int, now: float) -> None:
         """Take in that one tenant has most of its slots, while another needs it too."""
@@ -118,12 +155,8 @@ class Limit:
         """Of the calls that wait for an answer, keep about those that it is working on."""
         working = min(exp(self._calm() - time), 1 / NOTICEABLE)
         self.calls = streams + max(1, (min(self.calls, taken) - streams) * working)
-        self._keep(now)
+        self.keep(now)
         self._begin_round(now)
-
-    def _keep(self, now: float) -> None:
-        if self.calls < inf:
-            self.lapses_at = now + DECAY + self._patience + exp(self._recent)
 
     def _begin_round(self, now: float) -> None:
         self._round.clear()

@@ -9,6 +9,7 @@ from ..policies.roster import Roster
 from ..replica import Replica
 from .history import History
 from .leavers import Leavers
+from .limit import Limit
 
 #: Stands for every model that no replica lists. Only those that list none can serve it.
 UNLISTED = ""
@@ -33,6 +34,8 @@ class Pool:
     leavers: Leavers = attrs.Factory(Leavers)
     #: The lane that held most slots when last seen, while a replica sheds. It is the queue's.
     busiest: Any = None
+    #: The limit of the last replica that was seen to queue.
+    limit: Limit | None = None
     #: When a call last went without a slot: it was turned away, or its caller left.
     short_at: float = -math.inf
     in_flight: int = 0

@@ -135,6 +135,10 @@ class Table:
         elif not member.pools:
             for pool in self.pools.values():
                 _join(member, pool)
+            for pool in member.pools:
+                if pool.limit is not None:
+                    member.limit.follow(pool.limit, member.in_flight, member.streams, self.clock())
+            self.apply_limit(member)
         self.note_change()
 
     def _why_set_aside(self, replica: Replica) -> str:
@@ -289,10 +293,21 @@ class Table:
 
     def apply_limit(self, member: Member) -> None:
         """Hold a member to the lower of its record's capacity and its learned limit."""
-        capacity = int(min(member.replica.max_ongoing_requests, member.limit.calls))
+        limit, capacity = member.limit, member.replica.max_ongoing_requests
+        if limit.calls < math.inf:
+            capacity = int(min(capacity, limit.room(member.streams)))
+            if not limit.is_timed:
+                limit.is_timed = True
+                self.timers.at(limit.lapses_at, partial(self._let_limit_lapse, member))
         if capacity != member.slots.capacity:
             member.slots.resize(capacity)
             self.limit_changed(member, None, 0)
+
+    def _let_limit_lapse(self, member: Member, now: float) -> None:
+        member.limit.is_timed = False
+        if member.limit.lapses_at <= now:
+            member.limit.lift()
+        self.apply_limit(member)
 
     def limit_changed(self, member: Member, widen_in: float | None, now: float) -> None:
         """Follow a change of a member's slots, and set the timer that they ask for."""

@@ -47,14 +47,14 @@ class Limit:
     #: When the limit ends, and whether a timer is set for that.
     lapses_at: float = inf
     is_timed: bool = False
-    _patience: float = 0.0
+    patience: float = 0.0
     _answers: int = 0
     _answered_at: float = -inf
     _lost_at: float = -inf
     _recent: float = 0.0
     #: The answers that had the fewest calls ahead of them, the newest first among equals.
     _calmest: list[tuple[int, int, float]] = attrs.Factory(list)
-    _target: float = inf
+    target: float = inf
     _round: list[float] = attrs.Factory(list)
     _round_began_at: float = -inf
 
@@ -79,7 +79,7 @@ class Limit:
         if len(self._round) < max(ENOUGH / 2, self.calls - streams):
             return
         time, calm = fmean(self._round), self._calm()
-        if exp(time) > max(self._target, NOTICEABLE * exp(calm)):
+        if exp(time) > max(self.target, NOTICEABLE * exp(calm)):
             self._cut(taken, streams, time, now)
             return
         keeps_up = exp(time - calm) < sqrt(NOTICEABLE)
@@ -91,11 +91,11 @@ class Limit:
     def keep(self, needed_at: float) -> None:
         """Have the limit last for a while after a time at which it was needed."""
         if self.calls < inf:
-            until = needed_at + DECAY + self._patience + exp(self._recent)
+            until = needed_at + DECAY + self.patience + exp(self._recent)
             self.lapses_at = until if self.lapses_at == inf else max(self.lapses_at, until)
 
     def lift(self) -> None:
-        self.calls = self._target = self.lapses_at = inf
+        self.calls = self.target = self.lapses_at = inf
 
     def lost(
         self, seconds: float, patience: float, slowest: float, taken: int, streams: int, now: float
@@ -114,7 +114,7 @@ class Limit:
         self.abandoned += 1
         is_telling = outwaited and exp(self._recent) > SHARE_OF_PATIENCE * patience
         self.lost_share += (1 - self.lost_share) / (ENOUGH / 2 if is_telling else REPLIES)
-        self._patience, self._lost_at = patience, now
+        self.patience, self._lost_at = patience, now
         self.keep(now)
         # Before its first answers, the callers who leave early are all that there is to see.
         answers_no_one = self.abandoned >= (ENOUGH if self._answers else max(ENOUGH, taken))
@@ -122,7 +122,7 @@ class Limit:
         slowdown = exp((time if is_telling else self._recent) - calm)
         is_queueing = self._answers > 0 and self.lost_share * slowdown > NOTICEABLE
         if now - seconds >= self._round_began_at and (answers_no_one or is_queueing):
-            self._target = min(self._target, SHARE_OF_PATIENCE * patience)
+            self.target = min(self.target, SHARE_OF_PATIENCE * patience)
             # Cut twice as deep as usual, since it may first have abandoned calls to get through.
             self._cut(taken, streams, time + log(2), now)
             return is_queueing
@@ -131,17 +131,17 @@ class Limit:
     def follow(self, peer: "Limit", taken: int, streams: int, now: float) -> None:
         """Begin because a peer has. The calls that the peer no longer takes would all come here."""
         if self.calls == inf and now < peer.lapses_at < inf:
-            self._target, self._patience = peer._target, peer._patience
+            self.target, self.patience = peer.target, peer.patience
             self.calls = max(taken + 1, peer.calls)
             self.keep(now)
             self._begin_round(now)
-            if taken > streams and exp(self._recent) > self._target:
+            if taken > streams and exp(self._recent) > self.target:
                 self._cut(taken, streams, self._recent, now)
 
     def shared(self, taken: int, streams: int, now: float) -> None:
         """Take in that one tenant has most of its slots, while another needs it too."""
-        if self._target and exp(self._recent - self._calm()) > 2 * NOTICEABLE:
-            self._target = 0
+        if self.target and exp(self._recent - self._calm()) > 2 * NOTICEABLE:
+            self.target = 0
             self._cut(taken, streams, self._recent, now)
 
     def _calm(self) -> float:

@@ -228,7 +228,7 @@ async def test_a_websockets_last_words_reach_a_caller_that_was_still_sending():
 
 async def test_no_other_upgrade_is_offered_to_a_replica_or_taken_from_it():
     async def handler(exchange):
-        if exchange.upgrade:
+        if exchange.head.upgrade:
             switch(exchange, b"h2c").wire.close()
         else:
             await exchange.respond(200, [], b"plain")

@@ -60,7 +60,7 @@ async def test_a_secure_websocket_passes_and_ends_with_a_closure_alert():
     message = bytes(range(256)) * 400
 
     async def handler(exchange):
-        if not exchange.upgrade:
+        if not exchange.head.upgrade:
             await echo(exchange)
             return
         schemes.append(dict(exchange.headers)[b"x-forwarded-proto"])

@@ -56,7 +56,7 @@ async def test_a_handler_takes_over_with_what_came_after_the_offer(network):
         exchange.on_gone = pytest.fail
         exchange.watch()
         await trio.sleep(1)
-        with switch(exchange, exchange.upgrade) as link:
+        with switch(exchange, exchange.head.upgrade) as link:
             await link.send_all(await link.receive_some() + await link.receive_some())
 
     async with serving(accept), open_raw(URL, OFFER + b"\x00one") as link:

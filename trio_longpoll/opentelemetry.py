@@ -11,19 +11,31 @@ import attrs
 import trio
 
 try:
-    from opentelemetry import context, propagate, trace
+    from opentelemetry import baggage, context, propagate, trace
 except ModuleNotFoundError as error:
     error.add_note("install it with: pip install 'trio-longpoll[opentelemetry]'")
     raise
 
+from ._http.machines.server import Request
+from ._http.messages.endpoint import Endpoint
 from ._routing.calls import tracing
 from ._routing.replicas.attempt import Attempt
 from .transports import http
+from .transports.http._messages import parsed_headers
 
 __all__ = ["RouterInstrumentor"]
 
 _SERVICE = "trio_longpoll.service"
 _QUEUE_WAIT = "trio_longpoll.queue_wait"
+_METHODS = {"CONNECT", "DELETE", "GET", "HEAD", "OPTIONS", "PATCH", "POST", "PUT", "TRACE"}
+#: The attribute for each fact of a gateway's access log.
+_FACTS = {
+    "request_id": "trio_longpoll.request_id",
+    "tenant": "trio_longpoll.tenant",
+    "model": "gen_ai.request.model",
+    "input_tokens": "gen_ai.usage.input_tokens",
+    "output_tokens": "gen_ai.usage.output_tokens",
+}
 
 
 @final
@@ -40,24 +52,63 @@ class RouterInstrumentor:
             tracer_provider: By default, the global one.
         """
         tracer = trace.get_tracer("trio_longpoll", tracer_provider=tracer_provider)
-        tracing.begin = partial(_CallTrace, tracer)
+        tracing.begin, tracing.serve = partial(_CallTrace, tracer), partial(_ServerTrace, tracer)
 
     def uninstrument(self, **_: Any) -> None:
         """Trace no further calls."""
-        tracing.begin = None
+        tracing.begin = tracing.serve = None
+
+
+class _ServerTrace:
+    """The span of one request to a gateway, by OpenTelemetry's conventions for HTTP."""
+
+    def __init__(self, tracer: trace.Tracer, request: Request) -> None:
+        head, connection = request.head, request.connection
+        self.method, self.path = head.method, head.path.decode("ascii", "backslashreplace")
+        # A gateway's requests have nothing to do with the span in which the gateway was opened.
+        parent = propagate.extract(parsed_headers(head.headers), context.Context())
+        attributes: dict[str, str | int] = {
+            **_method_attributes(head.method),
+            "url.path": self.path,
+            "url.scheme": "https" if connection.wire.tls else "http",
+            "network.protocol.version": head.version,
+            "client.address": connection.peer[0],
+        }
+        if agent := head.named.get(b"user-agent"):
+            attributes["user_agent.original"] = agent.decode("latin-1")
+        name = head.method if head.method in _METHODS else "HTTP"
+        self._span = tracer.start_span(name, parent, trace.SpanKind.SERVER, attributes)
+        self.context = trace.set_span_in_context(self._span, parent)
+
+    def end(self, status: int, facts: Mapping[str, Any]) -> None:
+        for fact, attribute in _FACTS.items():
+            if facts.get(fact) is not None:
+                self._span.set_attribute(attribute, facts[fact])
+        if status:
+            self._span.set_attribute("http.response.status_code", status)
+        has_broken_off = status < 400 and facts.get("error") not in (None, "caller_left")
+        if status >= 500 or has_broken_off:
+            self._span.set_attribute("error.type", facts.get("error") or str(status))
+            self._span.set_status(trace.StatusCode.ERROR)
+        self._span.end()
 
 
 class _CallTrace:
-    """Owns the spans of one call."""
+    """The spans of one call."""
 
     def __init__(self, tracer: trace.Tracer, service: str, request: Any) -> None:
         self._tracer = tracer
         self._service = service
-        # A gateway's requests have nothing to do with the span in which the gateway was opened.
-        parent = context.Context() if isinstance(request, http.Headers) else context.get_current()
-        # A request that is passed on continues the trace that it came with.
-        if not trace.get_current_span(parent).get_span_context().is_valid:
-            parent = propagate.extract(_fields_of(request), parent)
+        self._http: tuple[str, str] | None = None
+        if isinstance(request, _ServerTrace):
+            parent, self._http = request.context, (request.method, request.path)
+        else:
+            parent = context.get_current()
+            # A request that is passed on continues the trace that it came with.
+            if not trace.get_current_span(parent).get_span_context().is_valid:
+                parent = propagate.extract(_fields_of(request), parent)
+            if isinstance(request, http.Request):
+                self._http = request.method, request.target.partition("?")[0]
         self._span = tracer.start_span(f"call {service}", parent, attributes={_SERVICE: service})
         self._context = trace.set_span_in_context(self._span, parent)
         self._attempts: list[tuple[Attempt, trace.Span]] = []
@@ -73,6 +124,12 @@ class _CallTrace:
         }
         if replica.version is not None:
             attributes["trio_longpoll.replica.version"] = replica.version
+        if self._http is not None and replica.address.startswith("http"):
+            (method, path), to = self._http, Endpoint.parse(replica.address)
+            attributes |= _method_attributes(method)
+            # The query is left out, since it may hold a secret.
+            attributes |= {"server.address": to.host, "server.port": to.port}
+            attributes["url.full"] = f"{to}{path}"
         span = self._tracer.start_span(
             f"attempt {self._service}", self._context, trace.SpanKind.CLIENT, attributes
         )
@@ -81,9 +138,21 @@ class _CallTrace:
         token = context.attach(trace.set_span_in_context(span, self._context))
         try:
             propagate.inject(fields := dict[str, str]())
+            # Writing baggage anew would lose its properties, so what has not changed is kept.
+            given = propagate.extract(_fields_of(request), context.Context())
+            if baggage.get_all(given) == baggage.get_all():
+                fields.pop("baggage", None)
             yield _with_fields(request, fields)
         finally:
             context.detach(token)
+
+    def answered(self, attempt: Attempt, status: int | str | None) -> None:
+        if self._http is not None and isinstance(status, int):
+            span = dict(self._attempts)[attempt]
+            span.set_attribute("http.response.status_code", status)
+            if status >= 400:
+                span.set_attribute("error.type", str(status))
+                span.set_status(trace.StatusCode.ERROR)
 
     def failed(self, error: BaseException) -> None:
         # Not the message: an application's error may hold what the request held.
@@ -97,6 +166,8 @@ class _CallTrace:
         now, now_ns = trio.current_time(), time.time_ns()
         for attempt, span in self._attempts:
             span.set_attribute("trio_longpoll.outcome", attempt.outcome)
+            if attempt.outcome == "lost":
+                span.set_attribute("error.type", "lost")
             if attempt.outcome in ("failed", "lost"):
                 span.set_status(trace.StatusCode.ERROR)
             span.end(now_ns - int(1e9 * (now - (attempt.released_at or now))))
@@ -105,6 +176,12 @@ class _CallTrace:
             self._span.set_status(trace.StatusCode.ERROR)
         self._span.set_attribute(_QUEUE_WAIT, self._waited + waited)
         self._span.end(now_ns)
+
+
+def _method_attributes(method: str) -> dict[str, str]:
+    if method in _METHODS:
+        return {"http.request.method": method}
+    return {"http.request.method": "_OTHER", "http.request.method_original": method}
 
 
 def _is_grpc(request: object) -> bool:

@@ -104,7 +104,10 @@ def _router_families(statistics: Mapping[str, RouterStatistics]) -> Iterator[Met
     for field, help in _HISTOGRAMS.items():
         family = HistogramMetricFamily(f"{_PREFIX}{field}_seconds", help, labels=["router"])
         for name, each in statistics.items():
-            histogram: Histogram = getattr(each, field)
-            buckets = [(str(le).replace("inf", "+Inf"), count) for le, count in histogram.buckets]
-            family.add_metric([name], buckets, histogram.sum)
+            add_histogram(family, [name], getattr(each, field))
         yield family
+
+
+def add_histogram(family: HistogramMetricFamily, labels: list[str], histogram: Histogram) -> None:
+    buckets = [(str(le).replace("inf", "+Inf"), count) for le, count in histogram.buckets]
+    family.add_metric(labels, buckets, histogram.sum)

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from tests.support.network import MemoryNetwork
 from trio_longpoll._gateway.errors import GatewayError
-from trio_longpoll._gateway.openai_api import read_body
+from trio_longpoll._gateway.models import reading
 from trio_longpoll._gateway.paths import Routes
 
 from .rig import open_rig, read_all
@@ -84,9 +84,12 @@ JSON = st.recursive(
 @example(b'{"prompt": [1' + b"0" * 5000 + b"]}")
 @example(b'{"model": "a", "model": "b"}')
 def test_any_body_is_read_without_an_error_and_its_model_is_the_one_that_a_replica_sees(body):
-    model, prefix = read_body(body)
-    assert model is None or model == json.loads(body)["model"]
-    assert prefix is None or isinstance(prefix, str)
+    if (fields := reading.read_json(body)) is not None:
+        if isinstance(fields.model, str):
+            assert fields.model == json.loads(body)["model"].encode(errors="replace").decode()
+        texts = [*reading.read_conversation(fields, fields.messages), reading.read_prompt(fields)]
+        assert all(isinstance(each, str | None) for each in texts)
+        assert all(isinstance(id, str) for _, id in reading.find_references(fields, body))
 
 
 TEXT = st.text(min_size=1, max_size=10)
@@ -96,10 +99,11 @@ MESSAGES = st.lists(st.builds(dict, role=st.just("user"), content=CONTENT), min_
 
 @given(MESSAGES, MESSAGES)
 def test_a_conversation_that_goes_on_extends_its_prefix_however_it_is_written(start, more):
-    model, before = read_body(json.dumps({"model": "m", "messages": start}).encode())
-    later = json.dumps({"model": "m", "messages": start + more}, indent=1, sort_keys=True)
-    _, after = read_body(later.encode())
-    assert model == "m" and after.startswith(before) and len(after) > len(before)
+    start = [{"role": "system", "content": "s" * reading.SHORT}, *start]
+    later = json.dumps({"messages": start + more}, indent=1, sort_keys=True)
+    both = (reading.read_json(each.encode()) for each in (json.dumps({"messages": start}), later))
+    (key, before), (same, after) = (reading.read_conversation(each, each.messages) for each in both)
+    assert key == same and after.startswith(before) and len(after) > len(before)
 
 
 FRAMING = st.sampled_from(

@@ -5,7 +5,7 @@ import json
 import pytest
 import trio
 
-from trio_longpoll._gateway.openai_api import MAX_PREFIX_CHARACTERS, read_body
+from trio_longpoll._gateway.models.reading import MAX_PREFIX_CHARACTERS, read_json, read_prompt
 
 from .rig import chunked, echo, hang, open_rig, read_all, read_response, request
 
@@ -116,4 +116,4 @@ async def test_clients_that_are_refused_together_are_told_to_return_apart():
 
 def test_only_the_start_of_a_huge_prompt_is_kept_for_routing():
     body = json.dumps({"prompt": ["a" * MAX_PREFIX_CHARACTERS] * 3}).encode()
-    assert read_body(body) == (None, "a" * MAX_PREFIX_CHARACTERS)
+    assert read_prompt(read_json(body)) == "a" * MAX_PREFIX_CHARACTERS

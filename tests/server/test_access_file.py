@@ -11,7 +11,7 @@ from tests.support.grants import covers
 from tests.support.serving import ask
 from tests.support.threads import run_threads_inline
 from trio_longpoll import Access, open_access, open_server
-from trio_longpoll._server.access.file import read_tokens
+from trio_longpoll._server.access.file import read_checked
 from trio_longpoll._server.access.grants import Grant, read_grants
 from trio_longpoll._server.access.scope import Scope
 
@@ -22,7 +22,9 @@ BANK = '[bank]\ntoken = "bank-token"\nread = [""]\n'
 
 
 def read(content):
-    return read_grants(read_tokens(content if isinstance(content, bytes) else content.encode()))
+    return read_grants(
+        read_checked(read_grants, content if isinstance(content, bytes) else content.encode())
+    )
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import logging
 import signal
 from argparse import Namespace
 from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from typing import Any
 
 import trio
@@ -15,6 +15,7 @@ import trio
 from .._core.arguments import check_number
 from .._core.source import Source
 from .._core.tasks.nursery import open_hidden_nursery
+from .._gateway.models.service import policy_for_models
 from .._gateway.opening import open_gateway, open_to_anyone, server_of
 from .._http.messages.credentials import refuse_plaintext
 from .._routing.discovery.discovering import discover
@@ -31,7 +32,7 @@ from .connecting import DEFAULT_URL, client_context, connect, server_context, va
 from .discovering import TARGET, add_target_flags, given
 from .exits import Exit
 from .output import json_line, show
-from .serving import flag, raise_open_file_limit
+from .serving import flag, open_own_state, raise_open_file_limit
 from .signals import catch_reloads
 
 logger = logging.getLogger("trio_longpoll.cli")
@@ -67,7 +68,7 @@ ROUTING = {
     "slow_start": "over which a new replica's share rises",
 }
 PASSED_ON = (
-    *("bind", "port", "allow_anonymous", "openai", "access_log", "trust_forwarded", "rewrite_host"),
+    *("bind", "port", "allow_anonymous", "openai", "keys", "trust_forwarded", "rewrite_host"),
     *(
         "key_header",
         "model_header",
@@ -85,8 +86,7 @@ async def gateway(options: Namespace) -> int:
     arguments = _read_arguments(options, routes)
     opening = _choose_source(options, routes)
     raise_open_file_limit()
-    if options.access_log:
-        logging.getLogger("trio_longpoll.gateway.access").setLevel(logging.INFO)
+    _set_up_access_log(arguments["access_log"])
     delay = check_number(options.drain_delay, "--drain-delay", 0)
     code = Exit.OK
 
@@ -108,7 +108,8 @@ async def gateway(options: Namespace) -> int:
             catch_reloads(),
             open_hidden_nursery() as nursery,
             opening as source,
-            open_gateway(source, routes, **arguments) as running,
+            _open_store(options, arguments) as store,
+            open_gateway(source, routes, store=store, **arguments) as running,
         ):
             _tune_garbage_collector()
             logger.info("routing %s", ", ".join(f"{p} to {s!r}" for p, s in routes.items()))
@@ -122,6 +123,32 @@ async def gateway(options: Namespace) -> int:
             nursery.start_soon(cut_at_ctrl_c, server_of(running).cut_connections)
     logger.info("stopped")
     return code
+
+
+def _set_up_access_log(style: object) -> None:
+    log = logging.getLogger("trio_longpoll.gateway.access")
+    if style:
+        log.setLevel(logging.INFO)
+    if style == "json":  # Nothing may come before the object on its line.
+        log.addHandler(logging.StreamHandler())
+        log.propagate = False
+
+
+@asynccontextmanager
+async def _open_store(
+    options: Namespace, arguments: dict[str, Any]
+) -> AsyncIterator[Source | None]:
+    """With no state server, who has stored what must be kept here to outlast a restart."""
+    has_tenants = options.keys or options.tenant_header or len(arguments["api_keys"]) > 1
+    if options.replica and options.openai and has_tenants:
+        async with AsyncExitStack() as stack:
+            store, where = await open_own_state(stack, options, "gateway-", history=False)
+            logger.info("noting who stores what in %s", where)
+            yield store
+    elif options.data or options.memory:
+        raise ValueError("--data and --memory are for --openai with --replica and several tenants")
+    else:
+        yield None
 
 
 def _tune_garbage_collector() -> None:
@@ -147,7 +174,8 @@ def _read_routes(options: Namespace) -> dict[str, str]:
 def _read_arguments(options: Namespace, routes: dict[str, str]) -> dict[str, Any]:
     # An empty key stays one, and is refused: an unset shell variable must not open the gateway.
     keys = options.api_key or ([] if (text := variable("API_KEY")) is None else text.split(","))
-    if options.replica_tls_cert and not (keys or options.allow_anonymous or options.tls_client_ca):
+    is_guarded = keys or options.keys or options.tls_client_ca
+    if options.replica_tls_cert and not (is_guarded or options.allow_anonymous):
         raise open_to_anyone("--replica-tls-cert", "on this machine use that certificate")
     replica_api_key = options.replica_api_key or variable("REPLICA_API_KEY") or None
     for target in map(Target.parse, options.replica):
@@ -159,12 +187,17 @@ def _read_arguments(options: Namespace, routes: dict[str, str]) -> dict[str, Any
     arguments = {name: getattr(options, name) for name in PASSED_ON}
     if (balance := POLICIES[options.policy]) is not None:
         arguments["policy"] = {
-            service: ModelAffinity(then=ConsistentHash(then=PrefixAffinity(balance())))
+            service: policy_for_models(balance())
+            if options.openai
+            else ModelAffinity(then=ConsistentHash(then=PrefixAffinity(balance())))
             for service in routes.values()
         }
     failures, quantile = options.eject_after, options.hedge_quantile
     return arguments | {
         "api_keys": keys,
+        "access_log": {"json": "json", "text": True}.get(
+            options.access_log_format, options.access_log
+        ),
         "ssl_context": server_context(options.tls_cert, options.tls_key, options.tls_client_ca),
         "allow_origins": options.allow_origin,
         "replica_api_key": replica_api_key,
@@ -215,8 +248,9 @@ def _add_flags(parser: argparse.ArgumentParser) -> None:
     add_list(parser, "--route", "PREFIX=SERVICE", "send the paths under a prefix to a service")
     add("--bind", default="127.0.0.1", metavar="ADDRESS", help="default: %(default)s")
     add("--port", type=int, default=8000, help="0 picks a free one (default: %(default)s)")
-    add("--openai", action="store_true", help="route by the model and the prompt in the body")
+    add("--openai", action="store_true", help="the replicas are model servers: route by model")
     add("--access-log", action="store_true", help="log each request, with its replica")
+    add("--access-log-format", choices=["text", "json"], help="the same, in this format")
 
     add = parser.add_argument_group("replicas from a state server").add_argument
     add("--url", action="append", help=f"default: $TRIO_LONGPOLL_URL, or {DEFAULT_URL}", **shared)
@@ -231,11 +265,15 @@ def _add_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("replicas with no state server")
     add_list(group, "--replica", "TARGET", TARGET)
     add_target_flags(group)
+    where = group.add_mutually_exclusive_group().add_argument
+    where("--data", metavar="FILE", help="where --openai notes which tenant has stored what")
+    where("--memory", action="store_true", help="lose those notes when the gateway stops")
 
     group = parser.add_argument_group("callers")
     add_list(group, "--api-key", "KEY", "require it (default: $TRIO_LONGPOLL_API_KEY)")
     add_list(group, "--allow-origin", "ORIGIN", "with no key, let web pages from there call")
     add = group.add_argument
+    add("--keys", metavar="FILE", help="require one of the named keys in this TOML file")
     add("--allow-anonymous", action="store_true", help="serve any machine and name with no key")
     plain = "let keys and tokens cross the network without TLS"
     add("--allow-plaintext", action="store_true", help=plain, **shared)

@@ -168,26 +168,32 @@ async def _open_source(options: Namespace) -> AsyncIterator[tuple[Source, str]]:
             what = ("as a relay of " if options.relay else "the state in etcd at ") + ", ".join(
                 urls
             )
-        elif options.data is not None:
-            source = await enter(open_sqlite(options.data, history=history))
-            what = f"the state in {options.data}"
-        elif options.memory or options.port == 0:
-            source, what = (
-                await enter(open_host(history=history)),
-                "a state in memory, which ends with this process",
-            )
         else:
-            try:
-                # Not named for --bind too: a server that moves to another address keeps its state.
-                file = _make_state_directory() / f"{options.port}.sqlite"
-                source = await enter(open_sqlite(file, history=history))
-                what = f"the state in {file}"
-            except (OSError, RuntimeError, StoreError) as error:  # RuntimeError: there is no home.
-                raise StoreError(
-                    f"cannot keep the state of port {options.port} ({error}); pass --data FILE to "
-                    "keep it elsewhere, or --memory to lose it when the server stops"
-                ) from None
+            source, what = await open_own_state(stack, options, "", history=history)
         yield source, what
+
+
+async def open_own_state(
+    stack: AsyncExitStack, options: Namespace, prefix: str, *, history: int
+) -> tuple[Source, str]:
+    """Open the state that ``--data`` and ``--memory`` ask for, or else that of the port."""
+    enter = stack.enter_async_context
+    if options.data is not None:
+        return await enter(
+            open_sqlite(options.data, history=history)
+        ), f"the state in {options.data}"
+    if options.memory or options.port == 0:
+        what = "a state in memory, which ends with this process"
+        return await enter(open_host(history=history)), what
+    try:
+        # Not named for --bind too: a server that moves to another address keeps its state.
+        file = _make_state_directory() / f"{prefix}{options.port}.sqlite"
+        return await enter(open_sqlite(file, history=history)), f"the state in {file}"
+    except (OSError, RuntimeError, StoreError) as error:  # RuntimeError: there is no home.
+        raise StoreError(
+            f"cannot keep the state of port {options.port} ({error}); pass --data FILE to "
+            "keep it elsewhere, or --memory to lose it when the server stops"
+        ) from None
 
 
 def _make_state_directory() -> Path:

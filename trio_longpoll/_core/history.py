@@ -116,6 +116,10 @@ class Record(NamedTuple):
         return self._replace(old=old, new=new, erased=erased, size=size)
 
 
+#: Where gateways note who has stored what on a replica. That is traffic, and would crowd out edits.
+STORED = "_stored/"
+
+
 def record_of(
     publish: Publish, values: Mapping[str, bytes], id: str, lasting: Callable[[str], bytes | None]
 ) -> Record | None:
@@ -125,6 +129,10 @@ def record_of(
         values: The JSON of what it sets.
         lasting: Gives the JSON of a key, or None if the key is absent or under a lease.
     """
+    if next(chain(values, publish.remove), "").startswith(STORED) and all(
+        key.startswith(STORED) for key in chain(values, publish.remove)
+    ):
+        return None
     new = values if publish.lease_id is None else {}
     old = {}
     size = OVERHEAD_BYTES

@@ -1,6 +1,7 @@
 """The errors that the gateway itself answers with."""
 
-import secrets
+import math
+import random
 
 import trio
 
@@ -23,6 +24,9 @@ ROUTING_ERRORS = (
     trio.TooSlowError,
 )
 
+#: Not the module's own, which a program may have seeded alike in each of its gateways.
+_random = random.Random()
+
 
 class GatewayError(Exception):
     """A request that the gateway answers with an error.
@@ -30,27 +34,38 @@ class GatewayError(Exception):
     Args:
         code: Names the cause, for programs.
         detail: Tells the caller the cause. It must name no replica.
-        private: The rest, for the log, where ``request_id`` finds it.
+        private: The rest, for the log, where the request's id finds it.
+        retry_after: The seconds after which the caller may try again. For a 503 that is one.
     """
 
     def __init__(
-        self, status: int, code: str, detail: str, headers: Headers = (), *, private: str = ""
+        self,
+        status: int,
+        code: str,
+        detail: str,
+        headers: Headers = (),
+        *,
+        private: str = "",
+        retry_after: float = 0,
     ) -> None:
         super().__init__(detail)
-        self.status = status
-        self.code = code
-        self.private = private
-        self.request_id = secrets.token_hex(8)
-        self.headers = [*headers, (b"x-request-id", self.request_id.encode())]
-        if status == 503:
-            self.headers.append((b"retry-after", b"1"))
+        self.status, self.code, self.private = status, code, private
+        self.headers = list(headers)
+        self.retry_after = retry_after or float(status == 503)
+        if self.retry_after:
+            self.headers.append((b"retry-after", b"%d" % math.ceil(self.retry_after)))
 
-    def as_problem(self) -> tuple[Headers, bytes]:
+    def as_problem(self, request_id: bytes) -> tuple[Headers, bytes]:
         """The headers and the body, in the form of all our servers' errors."""
+        headers = [*self.headers, (b"x-request-id", request_id)]
         problem = Refusal(
-            self.status, str(self), self.headers, code=self.code, request_id=self.request_id
+            self.status, str(self), headers, code=self.code, request_id=request_id.decode()
         )
         return problem.headers, problem.body
+
+
+def new_request_id() -> bytes:
+    return b"%024x" % _random.getrandbits(96)
 
 
 def from_routing(error: Exception) -> GatewayError:

@@ -1,11 +1,11 @@
 """What an intermediary changes in the heads that it passes on (RFC 9110 §7.6)."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 from .._http.machines.client import Client, ConnectionFailedError
 from .._http.machines.server import Head
-from .._http.messages.bearer import CHALLENGE, digest_of, encode_token, offered_digest
+from .._http.messages.bearer import encode_token
 from .._http.messages.heads import HOP_BY_HOP, Headers, end_to_end, find_header
 from .._http.messages.hosts import cannot_be_rebound
 from .._http.messages.origins import Origins
@@ -17,6 +17,7 @@ _FRAMING = HOP_BY_HOP | {b"content-length", b"trailer"}
 
 #: Left out of responses.
 _NOT_FOR_CALLERS = _FRAMING | {REPORT_HEADER}
+_NOR_IDS = _NOT_FOR_CALLERS | {b"x-request-id", b"request-id"}
 
 #: A request that has passed through this many gateways is taken to be going round in a loop.
 MAX_HOPS = 8
@@ -41,7 +42,7 @@ _is_host = re.compile(rb"(?:\[[0-9A-Fa-f:.]+\]|[\w.~!$&'()*+,;=%-]*)(?::\d*)?").
 
 
 class HeaderRules:
-    """Owns the rules by which a caller's headers become those that a replica gets."""
+    """The rules by which a caller's headers become those that a replica gets."""
 
     def __init__(
         self,
@@ -51,7 +52,7 @@ class HeaderRules:
         origins: Origins,
         trust_forwarded: bool,
         rewrite_host: bool,
-        takes_authorization: bool,
+        has_keys: bool,
         replica_api_key: str | None,
     ) -> None:
         self._scheme = b"https" if tls else b"http"
@@ -66,8 +67,8 @@ class HeaderRules:
         self._dropped = _FRAMING | _REWRITTEN
         if not trust_forwarded:
             self._dropped |= _FORWARDED
-        if takes_authorization or key is not None:
-            self._dropped |= {b"authorization"}
+        if has_keys or key is not None:
+            self._dropped |= {b"authorization", b"x-api-key"} if has_keys else {b"authorization"}
         # CGI and WSGI servers read "x_forwarded_for" as "x-forwarded-for". A proxy in front
         # replaces only the usual spelling, so the other is dropped even if that proxy is trusted.
         self._dropped_with_underscores = self._dropped | _FORWARDED
@@ -147,14 +148,18 @@ def stated_patience(named: Mapping[bytes, bytes], most: float) -> float:
     return seconds if 0 < seconds < most else most
 
 
-def response_lines(response: Client) -> tuple[bytes, int | None]:
+def response_lines(response: Client, has_id: bool = False) -> tuple[bytes, int | None]:
     """The header lines of a replica's response for the caller, and the length that it declares.
+
+    Args:
+        has_id: The gateway tells the caller the request's id, in place of any from the replica.
 
     Raises:
         ConnectionFailedError: It has a transfer coding that we do not undo, or a wrong upgrade.
     """
     headers, named = response.headers, dict(response.headers)
-    lines = b"".join([b"%b: %b\r\n" % header for header in end_to_end(headers, _NOT_FOR_CALLERS)])
+    kept = end_to_end(headers, _NOR_IDS if has_id else _NOT_FOR_CALLERS)
+    lines = b"".join([b"%b: %b\r\n" % header for header in kept])
     if response.status in (101, 426):  # A 426 names its protocol so (RFC 9110 §15.5.22).
         upgrades = [value for name, value in headers if name == b"upgrade"]
         if response.status == 101 and [each.lower() for each in upgrades] != [b"websocket"]:
@@ -177,23 +182,3 @@ def count_down_max_forwards(headers: Headers) -> Headers | None:
     left = int(hops.lstrip(b"0")[:10] or b"0")
     others = [each for each in headers if each[0] != b"max-forwards"]
     return [*others, (b"max-forwards", b"%d" % (left - 1))] if left else None
-
-
-class APIKeys:
-    """Owns the keys that let a caller in. If there are none, every caller gets in."""
-
-    def __init__(self, keys: Iterable[str]) -> None:
-        if isinstance(keys, str | bytes):
-            raise TypeError("api_keys must be a list of keys, even if there is only one")
-        self._digests = {digest_of(key, "an API key") for key in keys}
-        self.required = bool(self._digests)
-
-    def check(self, headers: Headers) -> None:
-        offered = offered_digest(find_header(headers, b"authorization") or b"")
-        if offered is None:
-            detail = "an API key is needed: send `Authorization: Bearer KEY`"
-        elif offered not in self._digests:
-            detail = "the API key is not one of this gateway's"
-        else:
-            return
-        raise GatewayError(401, "invalid_api_key", detail, CHALLENGE)

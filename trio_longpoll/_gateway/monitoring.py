@@ -2,13 +2,16 @@
 
 from collections.abc import Mapping
 from typing import Any
-from urllib.parse import parse_qsl
+
+from msgspec.json import encode
 
 from .._http.machines.server import Request
 from .._routing.router import Router, door_of
 from .errors import GatewayError
-from .headers import APIKeys, HeaderRules
-from .openai_api import JSON
+from .models.apis import JSON
+from .models.reading import model_in_query
+from .models.service import ModelService
+from .passage import Shared
 from .paths import OWN_PREFIX
 
 HEALTH_PATH = OWN_PREFIX + b"health"
@@ -20,16 +23,10 @@ class Monitoring:
     def __init__(
         self,
         routers: Mapping[str, Router[Any, Any, Any]],
-        keys: APIKeys,
-        rules: HeaderRules,
-        statuses: Mapping[int, int],
-        errors: Mapping[str, int],
+        models: Mapping[str, ModelService],
+        shared: Shared,
     ) -> None:
-        self._routers = routers
-        self._keys = keys
-        self._rules = rules
-        self._statuses = statuses
-        self._errors = errors
+        self._routers, self._models, self._shared = routers, models, shared
 
     def answer(self, request: Request) -> None:
         name = request.head.path.removeprefix(OWN_PREFIX)
@@ -44,25 +41,52 @@ class Monitoring:
         if name == b"ready":
             if request.connection.server.is_draining:
                 raise GatewayError(503, "stopping", "the gateway is about to stop")
-            self._check_ready(dict(parse_qsl(request.head.query.decode("latin-1"))).get("model"))
+            self._check_ready(model_in_query(request.head.query))
+            if self._models and self._may_see_all(request):
+                catalogs = [each.catalog for each in self._models.values()]
+                models = {name: self._has(name) for each in catalogs for name in each.names()}
+                request.answer(200, JSON, encode({"status": "ok", "models": models}) + b"\n")
+                return
         request.answer(200, JSON, b'{"status":"ok"}\n')
 
     def _check_ready(self, model: str | None) -> None:
         """Every service must have a usable replica; for a model, some service must."""
-        pools = {name: door_of(r).table.pool(model, None) for name, r in self._routers.items()}
-        down = [name for name, pool in pools.items() if not pool.candidates]
-        if down and (model is None or len(down) == len(pools)):
-            what = "" if model is None else " for this model"
-            raise GatewayError(503, "no_replica", f"{down[0]!r} has no usable replica{what}")
+        if model is not None and not self._has(model):
+            raise GatewayError(503, "no_replica", "there is no usable replica for this model")
+        for name, router in self._routers.items() if model is None else ():
+            if not door_of(router).table.everyone.candidates:
+                raise GatewayError(503, "no_replica", f"{name!r} has no usable replica")
+
+    def _has(self, model: str) -> bool:
+        tables = [door_of(router).table for router in self._routers.values()]
+        return any(
+            table.pool(each, None).candidates
+            for table in tables
+            for each in table.aliases.get(model, [model])
+        )
+
+    def _may_see_all(self, request: Request) -> bool:
+        try:
+            self._check_may_see_all(request)
+        except GatewayError:
+            return False
+        return True
+
+    def _check_may_see_all(self, request: Request) -> None:
+        """A tenant is not to learn who else there is, or which models it may not use."""
+        head, keys = request.head, self._shared.keys
+        self._shared.rules.check_host(head.headers)
+        if keys.required and not (head.path + b"/").startswith(keys.find(head.named).rights.paths):
+            detail = 'this key may not read this; an operator can add "/_gateway" to its `paths`'
+            raise GatewayError(403, "forbidden_path", detail)
 
     def _answer_metrics(self, request: Request) -> None:
-        self._rules.check_host(request.head.headers)
-        if self._keys.required:
-            self._keys.check(request.head.headers)
+        self._check_may_see_all(request)
         try:
             from . import metrics
         except ModuleNotFoundError:
             detail = "metrics need prometheus-client: pip install 'trio-longpoll[prometheus]'"
             raise GatewayError(501, "no_metrics", detail) from None
-        body = metrics.render(self._routers.values(), self._statuses, self._errors)
+        usage = {service: each.usage for service, each in self._models.items()}
+        body = metrics.render(self._routers.values(), self._shared, usage)
         request.answer(200, [(b"content-type", metrics.CONTENT_TYPE)], body)

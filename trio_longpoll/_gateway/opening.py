@@ -1,19 +1,21 @@
 """The life of a gateway: its settings, its parts, and the order in which they close."""
 
 import inspect
+import os
 import ssl
 from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from types import MappingProxyType
-from typing import Any, final
+from typing import Any, Literal, final
 
 import attrs
 import trio
 
 from .._core.arguments import check_count, check_seconds
-from .._core.source import Source
+from .._core.source import Source, check_source
 from .._core.tasks.nursery import open_hidden_nursery
 from .._http import server as http
+from .._http.budget import BodyBudget
 from .._http.messages.credentials import asks_for_certificates, refuse_plaintext
 from .._http.messages.endpoint import Endpoint
 from .._http.messages.hosts import is_loopback
@@ -21,12 +23,16 @@ from .._http.messages.origins import Origins
 from .._routing.opening import open_router
 from .._routing.policies.policy import Policy
 from .._routing.replica import Replica
-from .._routing.router import Router, wait_for_membership
+from .._routing.router import Router, door_of, wait_for_membership
 from .._routing.statistics import RouterStatistics
 from .._routing.transport import Transport
+from .._server.access.file import SecretsFile
 from ..transports.http._names import IDLE_SECONDS
 from ..transports.http._transport import HTTPTransport
-from .headers import APIKeys, HeaderRules
+from .headers import HeaderRules
+from .keys import Keys, read_keys
+from .models.service import ModelService, policy_for_models
+from .passage import Shared, logger
 from .paths import Routes
 from .proxy import Proxy
 from .settings import GatewaySettings, header_name, with_safe_methods
@@ -83,11 +89,13 @@ async def open_gateway(
     bind: str = "127.0.0.1",
     port: int = 8000,
     api_keys: Iterable[str] = (),
+    keys: str | os.PathLike[str] | None = None,
     allow_anonymous: bool = False,
     allow_origins: Iterable[str] = (),
     allow_plaintext: bool = False,
     ssl_context: ssl.SSLContext | None = None,
     openai: bool = False,
+    store: Source | None = None,
     key_header: str | None = None,
     model_header: str | None = None,
     priority_header: str | None = None,
@@ -106,7 +114,7 @@ async def open_gateway(
     max_connections: int = 10_000,
     max_request_bytes: int | None = None,
     max_buffered_bytes: int = 256 * 2**20,
-    access_log: bool = False,
+    access_log: bool | Literal["json"] = False,
     policy: Policy | Mapping[str, Policy] | None = None,
     **router_options: Any,
 ) -> AsyncIterator[Gateway]:
@@ -117,15 +125,18 @@ async def open_gateway(
     Args:
         routes: The service for each path prefix. The longest match wins, and the path is passed on
             whole.
-        bind: The address to listen on. Any but loopback needs ``api_keys`` or ``allow_anonymous``.
+        bind: The address to listen on. Any but loopback needs keys or ``allow_anonymous``.
         port: 0 picks a free one; see :attr:`Gateway.url`.
         api_keys: Callers must send one as ``Authorization: Bearer KEY``. Replicas do not see it.
+        keys: A TOML file of named keys, with what each may do. It is read again when it changes.
         allow_anonymous: With no key, still listen on any address, answer to any name, and use
             ``replica_api_key`` on the callers' behalf.
         allow_origins: With no key, the web origins whose pages may call, or ``"*"`` for all.
         allow_plaintext: Let keys cross the network without TLS, from callers and to replicas.
         ssl_context: Serve HTTPS.
-        openai: Route by the model and the prompt in a request's body, and answer ``/v1/models``.
+        openai: Know the APIs of model servers: route by model, conversation and stored thing, and
+            count what is used.
+        store: Where ``openai`` notes which tenant has stored what. By default, in ``source``.
         key_header: The header whose value is a call's ``key``.
         model_header: The header whose value is its ``model``.
         priority_header: The header whose value is its ``priority``.
@@ -144,7 +155,8 @@ async def open_gateway(
         max_connections: How many callers' connections may be open.
         max_request_bytes: The longest body of a request. By default there is no limit.
         max_buffered_bytes: The memory for all the large bodies that ``openai`` has to read whole.
-        access_log: Log each request to ``trio_longpoll.gateway.access``, at the level INFO.
+        access_log: Log each request to ``trio_longpoll.gateway.access``, at the level INFO. With
+            ``"json"``, each message is a JSON object.
         policy: Chooses replicas. For several services, give a mapping with one for each.
         router_options: For :func:`open_router`. Here ``fail_fast`` and ``report`` default to true.
 
@@ -152,8 +164,8 @@ async def open_gateway(
         OSError: The address cannot be listened on.
         TypeError, ValueError: An argument is wrong.
     """
-    paths, keys = Routes(routes), APIKeys(api_keys)
-    if keys.required and isinstance(bind, str):
+    paths, callers = Routes(routes), Keys(api_keys, has_file=keys is not None)
+    if callers.required and isinstance(bind, str):
         tls = ssl_context is not None
         refuse_plaintext("callers' API keys", bind, tls=tls, allow_plaintext=allow_plaintext)
     elif not allow_anonymous and isinstance(bind, str) and not is_loopback(bind):
@@ -165,7 +177,6 @@ async def open_gateway(
     ):
         raise open_to_anyone("a key for the replicas", "on this machine use that key")
     settings = GatewaySettings(
-        openai=openai,
         key_header=header_name(key_header, "key_header"),
         model_header=header_name(model_header, "model_header"),
         priority_header=header_name(priority_header, "priority_header"),
@@ -181,11 +192,13 @@ async def open_gateway(
     rules = HeaderRules(
         tls=ssl_context is not None,
         # A page under a rebound name would not accept the gateway's certificate.
-        local_names_only=not (keys.required or allow_anonymous or trust_forwarded or ssl_context),
+        local_names_only=not (
+            callers.required or allow_anonymous or trust_forwarded or ssl_context
+        ),
         origins=Origins(allow_origins),
         trust_forwarded=trust_forwarded,
         rewrite_host=rewrite_host,
-        takes_authorization=keys.required,
+        has_keys=callers.required,
         replica_api_key=replica_api_key,
     )
     if not isinstance(replica_ssl_context, ssl.SSLContext | None):
@@ -194,6 +207,7 @@ async def open_gateway(
         )
     transport: Transport[Any, Any] = HTTPTransport(
         ssl_context=replica_ssl_context,
+        allow_plaintext=True,  # The replicas' key is guarded below.
         connect_timeout=check_seconds(replica_connect_timeout, "replica_connect_timeout"),
         idle_timeout=check_seconds(replica_idle_timeout, "replica_idle_timeout"),
     )
@@ -208,6 +222,12 @@ async def open_gateway(
     )
     options = {"fail_fast": True, "report": True, **_check_names(router_options)}
     policies = _check_policies(policy, paths.services)
+    bases = _find_model_services(paths) if openai else {}
+    policies = {name: policy_for_models() for name in bases} | dict(policies)
+    has_tenants = callers.are_several or tenant_header is not None
+    store = (source if store is None else check_source(store)) if has_tenants else None
+    authorization = None if replica_api_key is None else f"Bearer {replica_api_key}".encode()
+    shared = Shared(settings, callers, rules, BodyBudget(settings.max_buffered_bytes))
     left = trio.Event()
 
     async def serve(task_status: trio.TaskStatus[Gateway]) -> None:
@@ -215,20 +235,36 @@ async def open_gateway(
         # on this task, which is shielded once it has started, and ends when the block is left.
         with trio.CancelScope() as scope:
             async with AsyncExitStack() as stack:
+                if keys is not None:
+                    file = SecretsFile(keys, "keys file", "keys", read_keys)
+                    callers.replace(await file.start())
                 routers = {
                     name: await stack.enter_async_context(
                         open_router(source, name, transport, policy=policies.get(name), **options)
                     )
                     for name in paths.services
                 }
+                tasks = await stack.enter_async_context(open_hidden_nursery())
+                if keys is not None:
+                    tasks.start_soon(file.follow, callers.replace, logger)
+                models = {
+                    name: ModelService(door_of(routers[name]).table, base, authorization, store)
+                    for name, base in bases.items()
+                }
+                for each in models.values():
+                    await tasks.start(each.catalog.run)
+                    tasks.start_soon(each.owners.run)
                 # A token that may not read what a router needs ends the gateway before it listens.
                 with trio.move_on_after(OPENING_SECONDS):
                     for router in routers.values():
                         await wait_for_membership(router)
-                proxy = Proxy(paths, routers, settings, keys, rules)
+                    for each in models.values():
+                        await each.catalog.wait_asked()
+                proxy = Proxy(paths, routers, models, shared)
                 async with http.open_listener(proxy.handle, bind, port, listening) as server:
                     await trio.lowlevel.checkpoint_if_cancelled()
                     scope.shield = True
+                    callers.on_change = server.forget_heads  # They were judged by the old keys.
                     task_status.started(Gateway(server, routers))
                     await left.wait()
 
@@ -256,6 +292,15 @@ def open_to_anyone(doing: str, what: str) -> ValueError:
         f"{doing} with no API key would let anyone {what}; pass api_keys (set "
         "TRIO_LONGPOLL_API_KEY), or allow_anonymous=True (--allow-anonymous)"
     )
+
+
+def _find_model_services(paths: Routes) -> dict[str, bytes]:
+    """The services of model servers, and what comes before ``/v1/`` in each one's paths.
+
+    If some routes have ``/v1`` in them, the others are for something else, such as a web site.
+    """
+    routes = [each for each in paths.longest_first if b"/v1/" in each[0]] or paths.longest_first
+    return {service: prefix.partition(b"/v1/")[0].rstrip(b"/") for prefix, service in routes}
 
 
 def _check_names(router_options: dict[str, Any]) -> dict[str, Any]:

@@ -31,7 +31,7 @@ _PROBE = PROBE_PATH.encode() + b"/"
 
 
 class Routes:
-    """Owns the path prefixes. The longest that matches whole segments wins."""
+    """The path prefixes. The longest that matches whole segments wins."""
 
     def __init__(self, routes: Mapping[str, str]) -> None:
         if not isinstance(routes, Mapping):
@@ -40,18 +40,23 @@ class Routes:
             raise ValueError("a gateway needs at least one route, such as {'/': 'web'}")
         services: dict[bytes, str] = {}
         for given, service in routes.items():
-            prefix = _check_prefix(given)
+            prefix = check_prefix(given)
+            if prefix.startswith(OWN_PREFIX):
+                raise ValueError(
+                    f"the route {given!r} is among the gateway's own paths; pick another"
+                )
             if prefix in services:
                 raise ValueError(f"the route {given!r} is given twice")
             services[prefix] = check_service(service)
-        self._longest_first = sorted(services.items(), key=lambda route: -len(route[0]))
+        #: Each prefix, with a slash at each end, and its service.
+        self.longest_first = sorted(services.items(), key=lambda route: -len(route[0]))
         self.services = list(dict.fromkeys(services.values()))
 
     def find(self, path: bytes) -> str:
         """The service for a path as it was sent. Raises GatewayError."""
         service = self._match(path + b"/")
         if not _is_plain(path):
-            loose = _read_loosely(path)
+            loose = read_loosely(path)
             if loose.endswith(_PROBE):
                 raise GatewayError(404, "no_route", f"{PROBE_PATH} is for routers only")
             if self._match(loose) != service:
@@ -61,24 +66,24 @@ class Routes:
         return service
 
     def _match(self, path: bytes) -> str | None:
-        for prefix, service in self._longest_first:
+        for prefix, service in self.longest_first:
             if path.startswith(prefix):
                 return service
         return None
 
 
-def _check_prefix(given: str) -> bytes:
+def check_prefix(given: str) -> bytes:
     """A prefix with a slash at each end."""
     prefix = check_text(given, "a route's prefix").removesuffix("/")
     if not _is_prefix(prefix):
         raise ValueError(f"a route's prefix must be a plain path such as '/v1', not {given!r}")
-    if (whole := prefix.encode() + b"/").startswith(OWN_PREFIX):
-        raise ValueError(f"the route {given!r} is among the gateway's own paths; pick another")
-    return whole
+    return prefix.encode() + b"/"
 
 
-def _read_loosely(path: bytes) -> bytes:
+def read_loosely(path: bytes) -> bytes:
     """The path as the most lenient server would read it, with a slash at each end."""
+    if _is_plain(path):
+        return path.removesuffix(b"/") + b"/"
     if not path.startswith(b"/") or b"#" in path:
         raise _bad_path("must start with a slash, and have no fragment")
     for _ in range(MAX_DECODINGS + 1):

@@ -1,10 +1,13 @@
 """What follows from a request's head alone. Requests with the same head share it."""
 
+from typing import Any
+
 import attrs
 
 from .._http.messages.heads import Headers
 from .._routing.calls.call import CallSpec
 from .._routing.calls.door import Door
+from .keys import Tenant
 
 
 @attrs.define(eq=False)
@@ -13,6 +16,7 @@ class Plan:
 
     door: Door
     spec: CallSpec
+    tenant: Tenant | None
     #: How many seconds its caller will wait for a response.
     patience: float
     #: The headers to pass on, and what ``HeaderRules.encode`` has made of them.
@@ -20,5 +24,7 @@ class Plan:
     lines: bytes
     has_host: bool
     is_websocket: bool
-    #: Whether its body must be read whole, because it may name a model.
-    names_model: bool
+    #: The longest body that is read whole in order to route it. With 0, a long one is passed on.
+    reads_body: int = 0
+    #: For a service of models, what ``models/passage.py`` has made of the head.
+    of_models: Any = None

@@ -19,13 +19,21 @@ from msgspec import Struct
 from .._http.machines.client import ConnectionFailedError, ResponseTooLargeError
 from .._http.machines.server import Request
 from .._http.machines.tunnel import splice
-from .._http.messages.heads import Headers, date_line, end_to_end, has_date, status_line
+from .._http.messages.heads import (
+    Headers,
+    date_line,
+    end_to_end,
+    has_date,
+    request_head,
+    status_line,
+)
 from .._http.pool import Connection
 from .._http.sockets.wire import PIECE
 from .._routing.calls.call import CallSpec
-from .._routing.errors import ReplicaBusyError
+from .._routing.errors import NoReplicaError, ReplicaBusyError
 from .._routing.replicas.attempt import Attempt
 from .._routing.transport import Reply
+from ..transports.http._messages import parsed_headers
 from ..transports.http._transport import HTTPConnection
 from .bodies import REPLAY_BYTES, Upload
 from .errors import ROUTING_ERRORS, GatewayError, from_routing
@@ -40,16 +48,18 @@ GIVE_WAY_SECONDS = 3.0
 
 
 class Passage(Protocol):
-    """The request as the gateway has taken it in, and where its end is reported."""
+    """The request as the gateway has taken it in, and where its progress is reported."""
 
     request: Request
     plan: Plan
-    #: None for an upload, and again once it is no longer needed.
-    body: bytes | None
+    id_line: bytes
     replica: str | None
     status: int
-    sent_bytes: int
+    waited: float
 
+    def has_another_way(self) -> bool: ...
+    def route(self) -> None: ...
+    def pass_on(self, data: bytes, is_last: bool) -> None: ...
     def drop_body(self) -> None: ...
     def end(self, error: GatewayError | None = None) -> None: ...
 
@@ -61,20 +71,28 @@ class Answer(Struct):
     #: The header lines for the caller, and the length that the replica has declared.
     lines: bytes
     length: int | None
-    has_date: bool
+    #: The status line and the header lines, if those have a date already.
+    start: bytes | None
 
 
 class Relay:
     """Takes a request through the router's door."""
 
     __slots__ = (
-        *("_answer", "_call", "_connections", "_door", "_moved_at", "_passage", "_reactor"),
-        *("_reply_at", "_request", "_rules", "_settings", "_upload"),
+        *("_answer", "_body", "_call", "_connections", "_door", "_moved_at", "_passage"),
+        *("_reactor", "_reply_at", "_request", "_rules", "_settings", "_target", "_upload"),
     )
 
     def __init__(
-        self, passage: Passage, spec: CallSpec, settings: GatewaySettings, rules: HeaderRules
+        self,
+        passage: Passage,
+        spec: CallSpec,
+        target: bytes,
+        body: bytes | None,
+        settings: GatewaySettings,
+        rules: HeaderRules,
     ) -> None:
+        self._target, self._body = target, body or b""
         self._passage, self._settings, self._rules = passage, settings, rules
         request = self._request = passage.request
         caller, door = request.connection, passage.plan.door
@@ -100,14 +118,25 @@ class Relay:
         try:
             attempt = self._door.begin(self._call)
         except (*ROUTING_ERRORS, trio.ClosedResourceError) as error:
-            self._end(from_routing(error))
+            if not (isinstance(error, NoReplicaError) and self._goes_another_way()):
+                self._end(from_routing(error))
         except Exception as error:  # The policy's, which also ends the gateway.
             self._end(GatewayError(500, "internal", "the gateway failed", private=repr(error)))
         else:
-            if attempt is None:
-                self._door.notify(self._call, partial(self._reactor.soon, self._begin))
-            else:
+            if attempt is not None:
                 self._send(attempt)
+            elif not (self._door.is_stranded(self._call) and self._goes_another_way()):
+                self._door.notify(self._call, partial(self._reactor.soon, self._begin))
+
+    def _goes_another_way(self) -> bool:
+        """Leave a request that has no usable replica to a new relay, if it has a better choice."""
+        if goes := self._upload is None and self._passage.has_another_way():
+            self._door.leave(self._call, error=NoReplicaError())
+            try:
+                self._passage.route()
+            except GatewayError as error:
+                self._passage.end(error)
+        return goes
 
     def _send(self, attempt: Attempt) -> None:
         if attempt.released_at is not None:  # A hedge that has lost before it began.
@@ -117,26 +146,25 @@ class Relay:
         head, plan, passage.replica = request.head, passage.plan, attempt.member.replica.id
         lines, has_host = plan.lines, plan.has_host
         if call.trace is not None:
-            with call.trace.sending(attempt, call.spec.request) as traced:
+            with call.trace.sending(attempt, parsed_headers(plan.headers)) as traced:
                 lines, has_host = self._rules.encode(head, traced.raw)
-        lines = b"%b%b\r\n" % (lines, request.connection.peer[0].removeprefix("::ffff:").encode())
+        caller, pool = request.connection.peer[0].removeprefix("::ffff:").encode(), replica.pool
+        host, target = b"" if has_host else pool.host_line, pool.prefix + self._target
+        lines = b"%b%b%b\r\n%b%b" % (host, lines, caller, passage.id_line, replica.token_line)
         if door.needs_watching(call):
             soon = self._reactor.soon
             door.watch(call, attempt, partial(soon, self._lose, attempt), partial(soon, self._send))
-        connection = self._connections[attempt] = replica.pool.take()
+        connection = self._connections[attempt] = pool.take()
         connection.on_change = partial(self._on_replica, attempt, connection)
         if (upload := self._upload) is None:
             if switch := plan.is_websocket:
                 lines += b"connection: upgrade\r\nupgrade: websocket\r\n"
-            body, known = passage.body or b"", replica.known_heads
-            replica.send(connection, head.method, head.target, lines, has_host, body, switch, known)
+            limit, known = replica.limit, replica.known_heads
+            connection.request(head.method, target, lines, self._body, limit, switch, known)
         else:
             lines += b"expect: 100-continue\r\n" * upload.sends_expect
             lines += b"connection: close\r\n" * upload.is_risky
-            length = request.body_length
-            upload.start(
-                connection, replica.head(head.method, head.target, lines, has_host, length)
-            )
+            upload.start(connection, request_head(head.method, target, lines, request.body_length))
             connection.is_last_request = upload.is_risky
         if connection.is_new:
             request.connection.server.start_soon(self._connect, connection)
@@ -178,7 +206,7 @@ class Relay:
         answer: Answer | None = connection.head.notes
         if answer is None:
             try:
-                lines, length = response_lines(connection)
+                lines, length = response_lines(connection, bool(self._passage.id_line))
                 # Many servers write the head and the body apart. By waiting for the body we send
                 # both at once, and if the replica dies in between, the request can go elsewhere.
                 if length and not (connection.chunks or connection.body_received or self._upload):
@@ -187,7 +215,8 @@ class Relay:
             except (ConnectionFailedError, ReplicaBusyError) as error:
                 self._lose(attempt, replica.explain(error.with_traceback(None)))
                 return
-            answer = connection.head.notes = Answer(reply, lines, length, has_date(lines))
+            start = status_line(connection.status) + lines if has_date(lines) else None
+            answer = connection.head.notes = Answer(reply, lines, length, start)
         if not self._door.answered(self._call, attempt, answer.reply, is_whole):
             self._connections.pop(attempt).close()
             self._begin()
@@ -195,17 +224,17 @@ class Relay:
         passage, request, status = self._passage, self._request, connection.status
         passage.status, passage.replica = status, attempt.member.replica.id
         if not is_whole:
-            request.begin(status, answer.lines, answer.length)
+            request.begin(status, answer.lines + passage.id_line, answer.length)
             self._stream(attempt, connection)
             return
         body = connection.take_body()  # It has all come, and the slot is free already.
-        passage.sent_bytes = len(body)
+        passage.pass_on(body, True)
         if 0 < len(body) <= PIECE:
-            lines = answer.lines if answer.has_date else date_line() + answer.lines
-            request.answer_soon(status_line(status) + lines, body)
+            start = answer.start or status_line(status) + date_line() + answer.lines
+            request.answer_soon(start + passage.id_line, body)
             self._end()
         else:
-            request.begin(status, answer.lines, len(body) or answer.length)
+            request.begin(status, answer.lines + passage.id_line, len(body) or answer.length)
             self._end(last=body)
 
     def _lose(self, attempt: Attempt, error: Exception) -> None:
@@ -270,7 +299,8 @@ class Relay:
 
     def _stream(self, attempt: Attempt, connection: Connection) -> None:
         request, passage = self._request, self._passage
-        passage.drop_body()  # A stream may last for minutes.
+        self._body = b""  # A stream may last for minutes.
+        passage.drop_body()
         self._answer = connection
         if connection.status == 101:
             request.send()
@@ -296,7 +326,7 @@ class Relay:
             data = connection.take_body()
             if attempt.verdict is None and (data or connection.body_received):
                 self._door.first_chunk(attempt, self._reactor.clock() - attempt.started_at)
-            self._passage.sent_bytes += len(data)
+            self._passage.pass_on(data, connection.body_received)
             if connection.body_received:
                 self._end(last=data)
                 return
@@ -378,6 +408,7 @@ class Relay:
             elif attempt is not None and self._awaits_caller():
                 door.excuse(attempt)  # Otherwise a slow caller could get a replica ejected.
             door.leave(call, error=error)
+        self._passage.waited = attempt.waited if attempt else door.clock() - call.since
         self._answer = self._upload = None
         while self._connections:
             self._connections.popitem()[1].close()

@@ -1,6 +1,7 @@
 """What the operator has decided about requests, checked once."""
 
 from collections.abc import Iterable
+from typing import Literal
 
 import attrs
 
@@ -15,7 +16,6 @@ SAFE_METHODS = frozenset({"GET", "HEAD", "OPTIONS", "TRACE"})
 class GatewaySettings:
     """The arguments of :func:`open_gateway` that each request consults."""
 
-    openai: bool
     key_header: bytes | None
     model_header: bytes | None
     priority_header: bytes | None
@@ -26,7 +26,7 @@ class GatewaySettings:
     request_timeout: float
     max_request_bytes: int | None
     max_buffered_bytes: int
-    access_log: bool
+    access_log: bool | Literal["json"]
     reads_headers: bool = attrs.field(init=False)
 
     @reads_headers.default
@@ -36,6 +36,8 @@ class GatewaySettings:
     def __attrs_post_init__(self) -> None:
         for name in ("reply_timeout", "stall_timeout", "request_timeout"):
             check_seconds(getattr(self, name), name)
+        if self.access_log not in (False, True, "json"):
+            raise ValueError(f'access_log must be True, False or "json", not {self.access_log!r}')
         if self.max_request_bytes is not None:
             check_count(self.max_request_bytes, "max_request_bytes", 0)
         check_count(self.max_buffered_bytes, "max_buffered_bytes", 1)

@@ -13,8 +13,7 @@ import trio
 from .._core.tasks.timers import Deadline
 from .machines.client import Client, ConnectionFailedError, ResponseTooLargeError
 from .messages.endpoint import Endpoint
-from .messages.heads import Headers, find_header, header_lines, request_line
-from .messages.smuggling import METHODS_WITH_BODY
+from .messages.heads import Headers, find_header, header_lines, request_head, request_line
 from .sockets.network import current_network
 from .sockets.reactor import Waiters
 from .sockets.tls import TLS
@@ -166,8 +165,8 @@ class Pool:
         self._ssl_context = ssl_context
         self._idle_timeout = idle_timeout
         self._named = attrs.evolve(endpoint, host=server_name or endpoint.host)
-        self._host_line = header_lines([(b"host", self._named.authority.encode())])
-        self._prefix = endpoint.prefix.encode()
+        self.host_line = header_lines([(b"host", self._named.authority.encode())])
+        self.prefix = endpoint.prefix.encode()
         #: The oldest first.
         self._idle: dict[Connection, None] = {}
         self._kept_seconds = SURELY_KEPT_SECONDS
@@ -191,24 +190,9 @@ class Pool:
     def encode_head(self, method: str, target: str, headers: Headers, length: int | None) -> bytes:
         """The head of a request whose body has this length, or is chunked if that is None."""
         request_line(method, self.endpoint.prefix + target)
-        has_host = find_header(headers, b"host") is not None
-        return self.assemble_head(method, target.encode(), header_lines(headers), has_host, length)
-
-    def assemble_head(
-        self, method: str, target: bytes, lines: bytes, has_host: bool, length: int | None
-    ) -> bytes:
-        """The same, from parts that are known to be valid."""
-        if length is None:
-            lines += b"transfer-encoding: chunked\r\n"
-        elif length or method in METHODS_WITH_BODY:
-            lines += b"content-length: %d\r\n" % length
-        host = b"" if has_host else self._host_line
-        return b"%b %b%b HTTP/1.1\r\n%b%b\r\n" % (
-            method.encode(),
-            self._prefix,
-            target,
-            host,
-            lines,
+        host = self.host_line if find_header(headers, b"host") is None else b""
+        return request_head(
+            method, self.prefix + target.encode(), host + header_lines(headers), length
         )
 
     def take(self) -> Connection:

@@ -122,6 +122,10 @@ class HTTPServer:
         if not self.machines:
             self._done.set()
 
+    def forget_heads(self) -> None:
+        """Have the handler judge every head anew."""
+        self.known_heads = self.known_heads and KnownHeads()
+
     def cut_connections(self) -> None:
         """End the requests under way at once, with no grace."""
         self._scope.cancel()

@@ -30,8 +30,8 @@ class Reply(Struct, Generic[Response_co], frozen=True):
             given fewer calls, and an idempotent call may go to another.
         rejected: The answer blames the request, as other HTTP 4xx do. It ejects no replica, and
             does not count as a quick reply.
-        status: The protocol's code for an answer that is not good, such as 500. The reason for an
-            ejection names it.
+        status: The protocol's code for the answer, such as 500. Traces and the reason for an
+            ejection name it.
     """
 
     value: Response_co

@@ -17,8 +17,9 @@ from msgspec import Struct
 
 from ..._core.errors import LongPollError
 from ..messages.endpoint import Endpoint
-from ..messages.heads import MAX_HEAD_BYTES, Headers, find_header
+from ..messages.heads import MAX_HEAD_BYTES, Headers, find_header, request_head
 from ..messages.known import KnownHeads
+from ..messages.smuggling import is_risky_body
 from ..sockets.network import OUT_OF_SOCKETS
 from ..sockets.reactor import Reactor
 from ..sockets.wire import PIECE, Wire
@@ -84,38 +85,50 @@ class Client:
         self._so_far, self._fault = b"", ""
         #: Bytes since the last head or body, and bytes that no one has taken yet.
         self._unparsed = self._untaken = 0
-        self._expect(b"", False, math.inf, None)
+        self._known: KnownHeads[Head] | None = None
+        self._expect(b"", math.inf)
         self.body_received = self._is_reusable = True
 
-    def _expect(
-        self, head: bytes, may_switch: bool, early_limit: float, known: KnownHeads[Head] | None
-    ) -> None:
+    def _expect(self, head: bytes, early_limit: float) -> None:
         #: Zero until the head is whole. Names are lower case.
         self.status = 0
         self.headers: list[tuple[bytes, bytes]] = []
-        self.body_received = self._is_reusable = self._is_streamed = False
-        self._head_only, self._may_switch = head.startswith(b"HEAD "), may_switch
-        self._early_limit, self._known, self._whole_at = early_limit, known, -1
+        self.body_received = self._is_reusable = self._is_streamed = self._may_switch = False
+        self._head_only = head.startswith(b"HEAD ")
+        self._early_limit, self._whole_at = early_limit, -1
 
     # The request
 
-    def send(
+    def request(
         self,
-        head: bytes,
+        method: str,
+        target: bytes,
+        lines: bytes,
         body: bytes,
-        early_limit: float = math.inf,
+        early_limit: float,
         may_switch: bool = False,
         known: KnownHeads[Head] | None = None,
     ) -> None:
+        """Send a whole request that may have come from anyone, given its header lines.
+
+        Args:
+            may_switch: The head offers to switch protocols, so that the status may be 101.
+            known: The heads with which this server has answered before.
+        """
+        if body and is_risky_body(method, body):
+            lines += b"connection: close\r\n"
+            self.is_last_request = True
+        self.send(request_head(method, target, lines, len(body)), body, early_limit)
+        self._may_switch, self._known = may_switch, known
+
+    def send(self, head: bytes, body: bytes, early_limit: float = math.inf) -> None:
         """Send a whole request.
 
         Args:
             early_limit: A server that answers as it reads stops reading unless its answer is taken.
                 This bounds what is held of a response that arrives while the body is being sent.
-            may_switch: The head offers to switch protocols, so that the status may be 101.
-            known: The heads with which this server has answered before.
         """
-        self._expect(head, may_switch, early_limit, known)
+        self._expect(head, early_limit)
         if len(body) > PIECE:
             self.wire.write(head)
             self.wire.write(body)
@@ -124,7 +137,7 @@ class Client:
 
     def begin(self, head: bytes, *, chunked: bool) -> None:
         """Send the head of a request whose body follows in parts."""
-        self._expect(head, False, 0, None)
+        self._expect(head, 0)
         self._is_chunked, self._is_streamed, self._sends_more = chunked, True, True
         self.wire.write(head)
 

@@ -7,6 +7,8 @@ from email.utils import formatdate
 from functools import lru_cache
 from http import HTTPStatus
 
+from .smuggling import METHODS_WITH_BODY
+
 Headers = Sequence[tuple[bytes, bytes]]
 
 #: The longest head that either end reads.
@@ -44,6 +46,15 @@ def request_line(method: str, target: str) -> bytes:
             "ASCII without spaces (see urllib.parse.quote)"
         )
     return f"{line} HTTP/1.1\r\n".encode()
+
+
+def request_head(method: str, target: bytes, lines: bytes, length: int | None) -> bytes:
+    """Put a head together from parts that are known to be valid. With no length, it is chunked."""
+    if length is None:
+        lines += b"transfer-encoding: chunked\r\n"
+    elif length or method in METHODS_WITH_BODY:
+        lines += b"content-length: %d\r\n" % length
+    return b"%b %b HTTP/1.1\r\n%b\r\n" % (method.encode(), target, lines)
 
 
 def status_line(status: int) -> bytes:

@@ -130,6 +130,10 @@ class Door:
         """Whether another call waits for a slot such as this one holds."""
         return call.attempt is not None and self.queue.has_calls_for(call.attempt.member)
 
+    def is_stranded(self, call: Call) -> bool:
+        """Whether a waiting call's pool has no usable replica at all."""
+        return not call.lane.pool.candidates
+
     def restart_timing(self, attempt: Attempt) -> None:
         """Leave out the time so far, in which the caller was still sending the request."""
         attempt.started_at = attempt.member.asked_at = self.clock()
@@ -155,6 +159,8 @@ class Door:
             return False
         table, member, now = self.table, attempt.member, self.clock()
         seconds = now - attempt.started_at
+        if call.trace is not None:
+            call.trace.answered(attempt, reply.status)
         if self._watch.attempts:
             self._watch.remove(attempt)
         if reply.queue_length is not None and member.health.outage is None:

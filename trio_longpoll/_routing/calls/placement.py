@@ -120,8 +120,8 @@ class Placement:
         table, spec = self.table, call.spec
         if not spec.needs_model and spec.model in table.models:
             return table.pool(spec.model, pool.version).history
-        if spec.where is not None and len(member.replica.models) == 1:
-            return table.pool(member.replica.models[0], pool.version).history
+        if spec.where is not None and len(member.models) == 1:
+            return table.pool(member.models[0], pool.version).history
         return pool.history
 
     def rules_out(self, call: Call, member: Member) -> bool:
@@ -190,7 +190,7 @@ class Placement:
         pool, split = self.pool_of(call), table.split
         if call.spec.only is None and self._eligible(call, pool)[1]:
             return "the policy chose none of them", f" ({self.policy!r})"
-        members = [m for m in table.members.values() if Pool(pool.model).admits(m.replica)]
+        members = [m for m in table.members.values() if Pool(pool.model).admits(m.models, None)]
         if not members:
             return "none has the model", f" {call.spec.model!r}"
         if split and not any(split.get(m.replica.version or "") for m in members):

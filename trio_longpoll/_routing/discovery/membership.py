@@ -77,6 +77,7 @@ class Membership:
         self._live = live
         self._table.settings_error = "; ".join(live.problems.values())
         settings = attrs.evolve(self._arguments, **live.overrides)
+        self._table.aliases = live.models
         self._table.configure(settings, live.split, live.drained)
 
     def _apply_records(self, batch: Batch, now: float) -> None:

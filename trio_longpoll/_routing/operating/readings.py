@@ -122,7 +122,7 @@ class Readings:
         return ReplicaReport(
             calls,
             **meter.recent(now),
-            **self._wait(owed, now - began, member.replica.models),
+            **self._wait(owed, now - began, member.models),
             state=member.state,
             reason=reason,
             in_flight=member.in_flight,
@@ -148,7 +148,7 @@ class Readings:
         asked_for = {*parts, *(model for model, _ in table.pools)}
         for member, each in seen.items():
             if each.waiting:  # Their model is known only if there is just one that it can be.
-                models = asked_for.intersection(member.replica.models)
+                models = asked_for.intersection(member.models)
                 owed = Calls(waiting=each.waiting, waited=each.waited, overdue=each.overdue)
                 parts[models.pop() if len(models) == 1 else None].append(owed)
         return {(model or "")[:LONGEST_TEXT]: add_up(each) for model, each in parts.items()}

@@ -9,7 +9,7 @@ from ..._core.arguments import check_number, check_text
 from ..protection import Ejection, Hedge, RetryBudget
 from ..settings import Settings
 
-_FIELDS = ["split", "drained", *attrs.fields_dict(Settings)]
+_FIELDS = ["split", "drained", "models", *attrs.fields_dict(Settings)]
 _OBJECTS = {"ejection": Ejection, "hedge": Hedge, "retry_budget": RetryBudget}
 #: For these a null means "off". For the others it is the same as leaving them out.
 _OPTIONAL = {"ejection", "hedge", "attempt_timeout"}
@@ -23,6 +23,8 @@ class ServiceSettings:
     #: The share of the calls for each version, in any unit.
     split: Mapping[str, float] | None = None
     drained: frozenset[str] = frozenset()
+    #: Aliases: each is a name for the first of its models that has a usable replica.
+    models: Mapping[str, tuple[str, ...]] = attrs.Factory(dict)
     #: Fields of ``Settings``, which win over a router's arguments.
     overrides: Mapping[str, Any] = attrs.Factory(dict)
     #: Fields that this release does not know: misspelt, or meant for a later one.
@@ -50,7 +52,7 @@ def read_settings(value: object, last: ServiceSettings | None = None) -> Service
         fields = _as_object(value, "a service's settings")
     except TypeError as error:
         return attrs.evolve(last, problems={"": str(error)})
-    before = {"split": last.split, "drained": last.drained, **last.overrides}
+    before = {"split": last.split, "drained": last.drained, "models": last.models, **last.overrides}
     good: dict[str, Any] = {}
     problems = {}
     for name in _FIELDS:
@@ -63,7 +65,7 @@ def read_settings(value: object, last: ServiceSettings | None = None) -> Service
                     good[name] = before[name]
     unknown = tuple(name for name in fields if name not in _FIELDS)
     split, drained = good.pop("split", None), good.pop("drained", frozenset())
-    return ServiceSettings(split, drained, good, unknown, problems)
+    return ServiceSettings(split, drained, good.pop("models", {}), good, unknown, problems)
 
 
 def _read_field(name: str, value: object) -> Any:
@@ -71,6 +73,8 @@ def _read_field(name: str, value: object) -> Any:
         return _read_split(value)
     if name == "drained":
         return _read_drained(value)
+    if name == "models":
+        return _read_aliases(value)
     return getattr(Settings(**{name: _read_setting(name, value)}), name)
 
 
@@ -108,3 +112,19 @@ def _read_drained(value: object) -> frozenset[str]:
     if not isinstance(value, list | tuple):
         raise TypeError(f"drained must be a list of replica ids, not {type(value).__name__}")
     return frozenset(check_text(id, "each id in drained") for id in value)
+
+
+def _read_aliases(value: object) -> Mapping[str, tuple[str, ...]]:
+    aliases = {}
+    for alias, given in _as_object(value, "models").items():
+        models = [given] if isinstance(given, str) else given
+        if not isinstance(models, list | tuple) or not models:
+            raise TypeError(f'{alias!r} in models must be a list of models, such as ["large"]')
+        aliases[check_text(alias, "an alias in models")] = tuple(
+            check_text(model, f"each model of {alias!r}") for model in models
+        )
+    for alias, models in aliases.items():
+        for each in models:  # A model may be an alias too, for itself and its fallbacks.
+            if each not in aliases.get(each, [each]):
+                raise ValueError(f"{alias!r} in models names the alias {each!r}; name models")
+    return aliases

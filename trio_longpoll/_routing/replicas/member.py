@@ -45,6 +45,8 @@ class Member:
     listed: bool = True
     #: The pools that it is in, which is none unless it is usable.
     pools: list[Pool] = attrs.Factory(list)
+    #: The models that it has been found to have, which count if its record lists none.
+    learned_models: tuple[str, ...] = ()
     #: Why an operator wants it sent nothing, if so: a drain, a split or a weight of 0.
     set_aside: str = ""
     #: How far slow start has come, in tenths.
@@ -97,6 +99,14 @@ class Member:
         if not self.listed:
             return "no longer listed; it is finishing its calls"
         return self.health.outage or self.set_aside
+
+    @property
+    def models(self) -> tuple[str, ...]:
+        return self.replica.models or self.learned_models
+
+    @property
+    def version(self) -> str | None:
+        return self.replica.version
 
     @property
     def reachable(self) -> bool:

@@ -44,10 +44,10 @@ class Pool:
     #: The moving average of how long a slot is held, as seen while calls wait.
     held_seconds: float = 0.0
 
-    def admits(self, replica: Replica) -> bool:
-        """A replica that lists no models may serve any."""
-        has_model = self.model is None or self.model in replica.models or not replica.models
-        return has_model and self.version in (None, replica.version)
+    def admits(self, models: tuple[str, ...], version: str | None) -> bool:
+        """Whether a replica belongs in it. One that lists no models may serve any."""
+        has_model = self.model is None or self.model in models or not models
+        return has_model and self.version in (None, version)
 
     def roster_for(self, replica: Replica) -> Roster:
         return self.healthy if replica.unhealthy is None else self.unhealthy

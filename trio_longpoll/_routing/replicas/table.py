@@ -55,9 +55,13 @@ class Table:
     #: Asks for the timers to be run, and for the news below to be acted on.
     wake_at: Callable[[float], object] = lambda when: None
     observer: Observer = attrs.Factory(Observer)
+    #: Told of each member whose state may have changed, before that reaches the pools.
+    on_settle: Callable[[Member], object] = lambda member: None
 
     split: Mapping[str, float] | None = None
     drained: frozenset[str] = frozenset()
+    #: Names for the first of some models that has a usable replica. Only a gateway uses them.
+    aliases: Mapping[str, tuple[str, ...]] = attrs.Factory(dict)
     #: What is wrong with the service's settings, and with each record that cannot be read.
     settings_error: str = ""
     malformed: dict[str, str] = attrs.Factory(dict)
@@ -129,6 +133,7 @@ class Table:
 
     def settle(self, member: Member) -> None:
         """Bring the pools into line with a member's state."""
+        self.on_settle(member)
         member.set_aside = self._why_set_aside(member.replica)
         if not member.reachable or member.set_aside or member in self.ejected:
             _leave_pools(member)
@@ -174,12 +179,10 @@ class Table:
                 self._remove(member, "it is listed at another address")
                 removed.append(replica.id)
                 member = None
-            self._count_models(replica, 1)
             if member is None:
                 self._add(replica, warm, now)
                 added.append(replica.id)
             else:
-                self._count_models(member.replica, -1)
                 self._update(member, replica)
         self._forget_pools()
         self.note_change()
@@ -204,8 +207,17 @@ class Table:
         self.slots_to_come -= self._connecting.pop(member, 0)
         self.settle(member)
 
-    def _count_models(self, replica: Replica, step: int) -> None:
-        for model in replica.models or [UNLISTED]:
+    def learn_models(self, member: Member, models: tuple[str, ...]) -> None:
+        """Say which models a member has. Follow this with ``settle``."""
+        if member.listed:
+            self._count_models(member, -1)
+        _leave_pools(member)
+        member.learned_models = models
+        if member.listed:
+            self._count_models(member, 1)
+
+    def _count_models(self, member: Member, step: int) -> None:
+        for model in member.models or [UNLISTED]:
             self.models[model] += step
             if not self.models[model]:
                 del self.models[model]
@@ -218,6 +230,7 @@ class Table:
         if (member := self.retiring.pop(_identity(replica), None)) is not None:
             member.listed = True
             self.members[replica.id] = member
+            self._count_models(member, 1)
             self._update(member, replica)
         else:
             slots = Slots(replica.max_ongoing_requests)
@@ -225,6 +238,7 @@ class Table:
             self._connecting[member] = replica.max_ongoing_requests
             self.slots_to_come += replica.max_ongoing_requests
             self.members[replica.id] = member
+            self._count_models(member, 1)
             self.settle(member)
             if not warm:
                 member.slow_start_step = 0
@@ -237,7 +251,9 @@ class Table:
         self.deserted.discard(member)
         if replica.unhealthy is not None:
             self.desert(member)
+        self._count_models(member, -1)
         member.replica = replica
+        self._count_models(member, 1)
         member.weight = replica.weight * member.slow_start_step / 10
         member.kept_until = None
         self.apply_limit(member)
@@ -248,7 +264,7 @@ class Table:
 
     def _remove(self, member: Member, why: str) -> None:
         del self.members[member.replica.id]
-        self._count_models(member.replica, -1)
+        self._count_models(member, -1)
         self.ejected.pop(member, None)
         self.slots_to_come -= self._connecting.pop(member, 0)
         member.listed = False
@@ -332,7 +348,7 @@ class Table:
 
 
 def _join(member: Member, pool: Pool) -> None:
-    if pool.admits(member.replica):
+    if pool.admits(member.models, member.version):
         member.pools.append(pool)
         pool.roster_for(member.replica).put(member)
         pool.choose_candidates()

@@ -2,8 +2,9 @@
 
 import logging
 import os
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from functools import partial
 
 from ..._core.tasks.nursery import open_hidden_nursery
 from ..._files import Document, FollowedFile, parse
@@ -26,30 +27,53 @@ async def open_access(path: str | os.PathLike[str]) -> AsyncIterator[Access]:
         ValueError: It is not a good access file at the start.
     """
 
-    def take(tokens: Document) -> None:
-        access.replace(tokens)
-        logger.info("read the access file %s again", path)
-
-    def complain(problem: str) -> None:
-        logger.error("the last good tokens stay; access file %s: %s", path, problem)
-
-    file = FollowedFile(path, read_tokens)
-    try:
-        access = Access(await file.start())
-    except ValueError as error:
-        raise ValueError(f"access file {path}: {error}") from None
+    file = SecretsFile(path, "access file", "tokens", read_grants)
+    access = Access(await file.start())
     async with open_hidden_nursery() as nursery:
-        nursery.start_soon(file.follow, take, complain, name="follow the access file")
+        nursery.start_soon(file.follow, access.replace, logger, name="follow the access file")
         yield access
 
 
-def read_tokens(content: bytes) -> Document:
-    """The checked entries of an access file. Raises ValueError, which never shows a token."""
-    tokens: Document = parse(content, "toml", secret=True)
+class SecretsFile:
+    """A followed TOML file of named secrets. No error shows a secret.
+
+    Args:
+        check: Raises TypeError or ValueError if the file's tables are not good.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        what: str,
+        holds: str,
+        check: Callable[[Document], object],
+    ) -> None:
+        self._name, self._holds = f"{what} {path}", holds
+        self._file = FollowedFile(path, partial(read_checked, check))
+
+    async def start(self) -> Document:
+        try:
+            return await self._file.start()
+        except ValueError as error:
+            raise ValueError(f"{self._name}: {error}") from None
+
+    async def follow(self, replace: Callable[[Document], object], log: logging.Logger) -> None:
+        def take(tables: Document) -> None:
+            replace(tables)
+            log.info("read the %s again", self._name)
+
+        def complain(problem: str) -> None:
+            log.error("the last good %s stay; %s: %s", self._holds, self._name, problem)
+
+        await self._file.follow(take, complain)
+
+
+def read_checked(check: Callable[[Document], object], content: bytes) -> Document:
+    tables: Document = parse(content, "toml", secret=True)
     try:
-        read_grants(tokens)
+        check(tables)
     except TypeError as error:
         problem = str(error)
     else:
-        return tokens
+        return tables
     raise ValueError(problem)

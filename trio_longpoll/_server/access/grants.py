@@ -5,17 +5,16 @@ name, so errors quote only the names of tables and field names that are close to
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from hashlib import sha256
+from typing import Any
 
 import attrs
 
 from ..._http.messages.bearer import digest_of
 from .holders import HOLDERS
 from .scope import ALL, NOTHING, Scope
-
-FIELDS = ("token", "token_sha256", "read", "write")
 
 
 @attrs.frozen
@@ -41,29 +40,43 @@ def narrowed(before: Grants, after: Grants) -> set[bytes]:
     }
 
 
-def read_grants(tokens: object) -> Grants:
-    """Check a table of named tokens. Raises TypeError or ValueError."""
-    if not isinstance(tokens, Mapping):
-        raise TypeError(f"the tokens must be a mapping by name, not {type(tokens).__name__}")
-    grants: dict[bytes, Grant] = {}
-    listed = (each.get("token") for each in tokens.values() if isinstance(each, Mapping))
-    secrets = {token for token in listed if isinstance(token, str)}
-    for number, (name, fields) in enumerate(tokens.items(), 1):
+def read_secrets(
+    tables: object, word: str, known: Sequence[str]
+) -> Iterator[tuple[str, bytes, Mapping[str, Any]]]:
+    """Check a table of named secrets, and give each one's name, digest and fields.
+
+    Args:
+        word: The field that has the secret, such as "token".
+        known: The other fields that an entry may have.
+    """
+    if not isinstance(tables, Mapping):
+        raise TypeError(f"the {word}s must be a mapping by name, not {type(tables).__name__}")
+    names: dict[bytes, str] = {}
+    listed = (each.get(word) for each in tables.values() if isinstance(each, Mapping))
+    secrets = {secret for secret in listed if isinstance(secret, str)}
+    for number, (name, fields) in enumerate(tables.items(), 1):
         if not isinstance(fields, Mapping):
             raise TypeError(
-                f"entry {number} is not a table; give each token a [name], and under that "
-                "its token, read and write"
+                f"entry {number} is not a table; give each {word} a [name], and under that "
+                f"its {word}, {', '.join(known[:-1])} and {known[-1]}"
             )
         if not isinstance(name, str) or not name or not name.isprintable():
             raise ValueError(f"the name of entry {number} must be printable text, and not empty")
         if name in secrets:
-            raise ValueError(f"the name of entry {number} is a token; names are logged")
-        _check_field_names(name, fields)
-        digest = _read_digest(name, fields)
-        if digest in grants:
+            raise ValueError(f"the name of entry {number} is a {word}; names are logged")
+        _check_field_names(name, fields, [word, f"{word}_sha256", *known])
+        digest = _read_digest(name, fields, word)
+        if names.setdefault(digest, name) != name:
             raise ValueError(
-                f"{grants[digest].name!r} and {name!r} have the same token; give each its own"
+                f"{names[digest]!r} and {name!r} have the same {word}; give each its own"
             )
+        yield name, digest, fields
+
+
+def read_grants(tokens: object) -> Grants:
+    """Check a table of named tokens. Raises TypeError or ValueError."""
+    grants: dict[bytes, Grant] = {}
+    for name, digest, fields in read_secrets(tokens, "token", ["read", "write"]):
         read, write = _read_scope(name, fields, "read"), _read_scope(name, fields, "write")
         if write != ALL and write.under((HOLDERS,)):
             raise ValueError(
@@ -74,9 +87,9 @@ def read_grants(tokens: object) -> Grants:
     return grants
 
 
-def _check_field_names(name: str, fields: Mapping[object, object]) -> None:
+def _check_field_names(name: str, fields: Mapping[object, object], known: list[str]) -> None:
     for field, value in fields.items():
-        if field in FIELDS:
+        if field in known:
             continue
         if field == "lease_secret":
             raise ValueError(
@@ -84,24 +97,26 @@ def _check_field_names(name: str, fields: Mapping[object, object]) -> None:
             )
         if isinstance(value, Mapping):
             raise ValueError(f'{name!r} has a table inside it; quote a name with a dot: ["a.b"]')
-        close = get_close_matches(str(field).lower(), FIELDS, n=1)
+        close = get_close_matches(str(field).lower(), known, n=1)
         hint = f" that looks like {close[0]!r}" if close else ""
-        raise ValueError(f"{name!r} has an unknown field{hint}; the fields are {', '.join(FIELDS)}")
+        raise ValueError(f"{name!r} has an unknown field{hint}; the fields are {', '.join(known)}")
 
 
-def _read_digest(name: str, fields: Mapping[str, object]) -> bytes:
-    token, hashed = fields.get("token"), fields.get("token_sha256")
-    if (token is None) == (hashed is None):
-        raise ValueError(f"{name!r} needs either token or token_sha256, and not both")
-    if token is not None:
-        return digest_of(token, f"the token of {name!r}")
+def _read_digest(name: str, fields: Mapping[str, object], word: str) -> bytes:
+    secret, hashed = fields.get(word), fields.get(f"{word}_sha256")
+    if (secret is None) == (hashed is None):
+        raise ValueError(f"{name!r} needs either {word} or {word}_sha256, and not both")
+    if secret is not None:
+        return digest_of(secret, f"the {word} of {name!r}")
     if not isinstance(hashed, str) or not re.fullmatch("[0-9a-fA-F]{64}", hashed):
         raise ValueError(
-            f"the token_sha256 of {name!r} must be 64 hex digits, "
-            'as `printf %s "$TOKEN" | sha256sum` prints them'
+            f"the {word}_sha256 of {name!r} must be 64 hex digits, "
+            f'as `printf %s "${word.upper()}" | sha256sum` prints them'
         )
     if bytes.fromhex(hashed) == sha256(b"").digest():
-        raise ValueError(f"the token_sha256 of {name!r} is that of an empty token; hash a real one")
+        raise ValueError(
+            f"the {word}_sha256 of {name!r} is that of an empty {word}; hash a real one"
+        )
     return bytes.fromhex(hashed)
 
 

@@ -14,7 +14,6 @@ from ..._http.messages.credentials import is_secret_name, refuse_plaintext, secr
 from ..._http.messages.endpoint import Endpoint
 from ..._http.messages.heads import HOP_BY_HOP, end_to_end, find_header, header_lines
 from ..._http.messages.known import KnownHeads
-from ..._http.messages.smuggling import is_risky_body
 from ..._http.pool import Connection, ConnectionFailedError, Pool, ResponseTooLargeError
 from ..._routing.discovery.naming import SERVER_NAME
 from ..._routing.errors import ReplicaUnavailableError
@@ -103,7 +102,7 @@ class HTTPTransport:
 class HTTPConnection:
     """A router's pool for one replica, and the token by which it knows its reports.
 
-    The gateway uses the synchronous methods, and a router's own calls the async ones around them.
+    The gateway uses its pool and its synchronous methods, and a router's own calls the async ones.
     """
 
     def __init__(
@@ -112,10 +111,10 @@ class HTTPConnection:
         self._replica_id = replica_id
         self.pool = pool
         self.known_heads = KnownHeads[Head]()
-        self._limit = max_response_bytes
+        self.limit = max_response_bytes
         self._allow_plaintext = allow_plaintext
         self._token = new_token()
-        self._token_line = header_lines([(TOKEN_HEADER, self._token.encode())])
+        self.token_line = header_lines([(TOKEN_HEADER, self._token.encode())])
         #: Those on which a task is waiting for a response.
         self._awaited: set[Connection] = set()
         self._closed = False
@@ -126,31 +125,6 @@ class HTTPConnection:
         self.pool.close()
         for connection in self._awaited:
             connection.abandon()
-
-    def head(
-        self, method: str, target: bytes, lines: bytes, has_host: bool, length: int | None
-    ) -> bytes:
-        return self.pool.assemble_head(method, target, lines + self._token_line, has_host, length)
-
-    def send(
-        self,
-        connection: Connection,
-        method: str,
-        target: bytes,
-        lines: bytes,
-        has_host: bool,
-        body: bytes,
-        may_switch: bool = False,
-        known: KnownHeads[Head] | None = None,
-    ) -> None:
-        """Send a whole request, given its header lines and whether Host is among them."""
-        if body and is_risky_body(method, body):
-            lines += b"connection: close\r\n"
-            connection.is_last_request = True
-        head = self.pool.assemble_head(
-            method, target, lines + self._token_line, has_host, len(body)
-        )
-        connection.send(head, body, self._limit, may_switch, known)
 
     def reply_for(self, answer: Connection, value: T, is_whole: bool) -> Reply[T]:
         """What a response's status and report mean for the router.
@@ -169,7 +143,7 @@ class HTTPConnection:
                         self.pool.drop_idle()  # The replica waits for that before it exits.
                     report.raise_if_refused()
         if status < 400:
-            return Reply(value, queue_length, False, contended)
+            return Reply(value, queue_length, False, contended, False, False, status)
         is_full = status in (429, 503)
         return Reply(value, queue_length, status >= 500, contended, is_full, status < 500, status)
 
@@ -186,7 +160,7 @@ class HTTPConnection:
             with await self._ask(request) as answer:
                 self._awaited.add(answer)
                 try:
-                    body = await answer.read(self._limit)
+                    body = await answer.read(self.limit)
                 finally:
                     self._awaited.remove(answer)
         except ConnectionFailedError as error:
@@ -239,24 +213,26 @@ class HTTPConnection:
         if self._closed:
             connection.abandon()
             raise trio.ClosedResourceError(f"the connection to {self._replica_id!r} is closed")
-        self.send(connection, request.method, request.target.encode(), *lines, request.body)
+        target = self.pool.prefix + request.target.encode()
+        connection.request(request.method, target, lines, request.body, self.limit)
         self._awaited.add(connection)
         try:
             return await connection.receive_head()
         finally:
             self._awaited.remove(connection)
 
-    def _encode_headers(self, request: Request) -> tuple[bytes, bool]:
+    def _encode_headers(self, request: Request) -> bytes:
         """A request has checked itself when it was made, so nothing is checked again here."""
         if "?" in request.target and (name := secret_parameter(request.target)):
             self._refuse_plaintext(f"the parameter {name!r}")
         if not request.headers.raw:
-            return b"", False
+            return self.pool.host_line + self.token_line
         given = end_to_end(request.headers.raw, _OWN_HEADERS)
         if name := next(filter(is_secret_name, (each.decode() for each, _ in given)), None):
             self._refuse_plaintext(f"the header {name!r}")
         lines = b"".join([b"%b: %b\r\n" % header for header in given])
-        return lines, find_header(given, b"host") is not None
+        host = self.pool.host_line if find_header(given, b"host") is None else b""
+        return host + lines + self.token_line
 
     def _refuse_plaintext(self, secret: str) -> None:
         to = self.pool.endpoint

@@ -1,0 +1,1 @@
+"""What ``--openai`` adds to a gateway: it knows the APIs of model servers."""

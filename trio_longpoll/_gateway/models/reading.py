@@ -1,0 +1,192 @@
+"""What a request's body says that routing needs, and how an alias is replaced in it."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import parse_qsl, urlencode
+
+import msgspec
+from msgspec import Raw, Struct
+from python_multipart.multipart import MultipartParser, parse_options_header
+
+from ..errors import GatewayError
+
+#: How many messages, parts of a message, and token numbers count towards the prefix.
+MAX_ITEMS = 256
+MAX_TOKENS = 8192
+#: The prefix is a second copy of the prompt, which the router hashes in one step. This bounds both.
+MAX_PREFIX_CHARACTERS = 2**18
+#: A conversation that is shorter than this is placed by its opening alone. Following what it
+#: shares with others would cost more than any cache could save.
+SHORT = 1024
+
+
+class Fields(Struct):
+    """The fields that matter, of any endpoint. Judging them is left to the replica."""
+
+    model: Any = None
+    #: What comes before the first message, in the order in which engines read it.
+    tools: Raw = Raw(b"")
+    system: Any = None
+    instructions: Any = None
+    messages: Any = None
+    prompt: Any = None
+    input: Any = None
+    #: Stored things. In vLLM, ``request_id`` chooses the id of a response.
+    previous_response_id: Any = None
+    conversation: Any = None
+    input_file_id: Any = None
+    request_id: Any = None
+    store: Any = None
+    #: The requests of one of Anthropic's batches.
+    requests: Any = None
+
+
+_decode = msgspec.json.Decoder(Fields).decode
+
+
+def read_json(body: bytes) -> Fields | None:
+    """None if it is no JSON object."""
+    try:
+        return _decode(body)
+    except (ValueError, RecursionError):
+        pass
+    # Engines take what Python's own reader takes: half an emoji, NaN, a byte order mark, UTF-16.
+    try:
+        loose = json.loads(body, parse_constant=str)
+        return _decode(json.dumps(loose, ensure_ascii=False).encode(errors="replace"))
+    except (ValueError, RecursionError):
+        return None
+
+
+def read_conversation(fields: Fields, messages: Any) -> tuple[str | None, str | None]:
+    """A conversation's key, which is its opening, and the text that an engine's cache would see."""
+    texts = [bytes(fields.tools).decode(errors="replace")] if fields.tools else []
+    if start := fields.system or fields.instructions:
+        texts.append(_text_of(start))
+    key = None
+    for message in messages[:MAX_ITEMS] if type(messages) is list else [messages]:
+        is_message = type(message) is dict
+        content = message.get("content") if is_message else message
+        texts.append(text := content if type(content) is str else _text_of(content))
+        if key is None and (not is_message or message.get("role") == "user"):
+            key = "\n".join(texts)
+            if len(key) > 2 * SHORT:  # Where two openings differ, it is nearly always at an end.
+                key = f"{len(key)}{key[:SHORT]}{text[:SHORT]}{text[-SHORT:]}"
+    whole = "\n".join(texts)
+    is_short = key and len(whole) < SHORT
+    return key or None, None if is_short else whole[:MAX_PREFIX_CHARACTERS] or None
+
+
+def read_prompt(fields: Fields) -> str | None:
+    """The text of a request that is no conversation."""
+    return _text_of(fields.prompt or fields.input)[:MAX_PREFIX_CHARACTERS] or None
+
+
+def _text_of(value: object) -> str:
+    """A text is a string, or a list of strings, of token numbers or of parts."""
+    if not isinstance(value, list):
+        return value if isinstance(value, str) else ""
+    if value and isinstance(value[0], int):
+        return " ".join([str(each) for each in value[:MAX_TOKENS] if type(each) is int])
+    parts = (each.get("text") if isinstance(each, dict) else each for each in value[:MAX_ITEMS])
+    return "\n".join([part for part in parts if isinstance(part, str)])
+
+
+def find_references(fields: Fields, body: bytes) -> list[tuple[str, str]]:
+    """The collection and the id of each stored thing that a request refers to."""
+    found: list[tuple[str, Any]] = []
+    if fields.previous_response_id or fields.conversation or fields.input_file_id:
+        talk = fields.conversation
+        found.append(("responses", fields.previous_response_id))
+        found.append(("conversations", talk.get("id") if isinstance(talk, dict) else talk))
+        found.append(("files", fields.input_file_id))
+    if b"file_id" in body or b"\\u00" in body:  # An escape can spell any name.
+        found += [("files", id) for id in _file_ids(json.loads(body))]
+    return found and [*dict.fromkeys(each for each in found if isinstance(each[1], str))]
+
+
+def _file_ids(document: object) -> Iterator[object]:
+    """Wherever they are, but for what a model's tools are given and give back."""
+    left = [document]
+    while left:
+        if isinstance(value := left.pop(), list):
+            left += value
+        elif isinstance(value, dict) and value.get("type") not in ("tool_use", "function"):
+            yield value.get("file_id")
+            yield from ids if isinstance(ids := value.get("file_ids"), list) else ()
+            left += [inner for name, inner in value.items() if name != "metadata"]
+
+
+def model_of_batch(requests: object) -> object:
+    """The model that all the requests of one of Anthropic's batches name."""
+    listed = requests if isinstance(requests, list) else []
+    parameters = [each.get("params") for each in listed if isinstance(each, dict)]
+    models = [each.get("model") for each in parameters if isinstance(each, dict)]
+    if any(each != models[0] for each in models):
+        detail = "a batch runs on one replica, so all its requests must name the same model"
+        raise GatewayError(400, "bad_request", detail)
+    return models[0] if models else None
+
+
+def with_model_in_json(body: bytes, model: str) -> bytes:
+    """The same object with another model. The other values keep their bytes where they can."""
+    try:
+        fields: dict[str, Any] = msgspec.json.decode(body, type=dict[str, Raw])
+        if "model" in fields:
+            return msgspec.json.encode(fields | {"model": model})
+    except ValueError:
+        pass
+    fields = json.loads(body)
+    for each in [fields] if "model" in fields else fields["requests"]:
+        if isinstance(each, dict) and isinstance(holder := each.get("params", each), dict):
+            holder["model"] = model
+    return json.dumps(fields).encode()
+
+
+def model_in_query(query: bytes) -> str | None:
+    return dict(parse_qsl(query.decode("latin-1"))).get("model") if query else None
+
+
+def with_model_in_query(path: bytes, query: bytes, model: str) -> bytes:
+    others = [each for each in query.split(b"&") if model_in_query(each) is None]
+    return path + b"?" + b"&".join([*others, urlencode({"model": model}).encode()])
+
+
+def find_model_in_form(content_type: bytes, body: bytes) -> slice | None:
+    """Where a multipart form has the value of its field "model"."""
+    found: list[slice] = []
+    headers, is_model = bytearray(), False
+
+    def end_headers() -> None:
+        nonlocal is_model
+        lines = (line.partition(b":") for line in bytes(headers).split(b"\n"))
+        given = {name.lower(): value for name, _, value in lines}.get(b"content-disposition")
+        is_model = parse_options_header(given)[1].get(b"name") == b"model"
+        headers.clear()
+
+    def take_data(data: bytes, start: int, end: int) -> None:
+        if is_model:
+            found.append(slice(start, end) if data is body else slice(0, 0))
+
+    boundary = parse_options_header(content_type)[1].get(b"boundary")
+    try:
+        if not boundary:
+            raise ValueError("its Content-Type names no boundary")
+        parser = MultipartParser(
+            boundary,
+            {
+                "on_header_field": lambda data, start, end: headers.extend(data[start:end] + b":"),
+                "on_header_value": lambda data, start, end: headers.extend(data[start:end]),
+                "on_header_end": lambda: headers.extend(b"\n"),
+                "on_headers_finished": end_headers,
+                "on_part_data": take_data,
+            },
+        )
+        parser.write(body)
+        parser.finalize()
+    except ValueError as error:
+        raise GatewayError(400, "bad_request", f"the form cannot be read: {error}") from None
+    if len(found) > 1:
+        raise GatewayError(400, "bad_request", "the form must have one model, on one line")
+    return found[0] if found else None

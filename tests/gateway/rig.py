@@ -33,7 +33,7 @@ class Message:
 
     @property
     def error(self):
-        return self.status, self.json["code"]
+        return self.status, self.json.get("error", self.json)["code"]
 
     def all(self, name):
         return [value.decode() for each, value in self.headers if each == name.encode()]
@@ -64,6 +64,14 @@ async def refuse(exchange):
     await exchange.respond(503, [(b"replica-report", report)])
 
 
+async def list_models(exchange, serves):
+    if isinstance(serves, int):
+        await exchange.respond(serves, [])
+        return
+    models = [{"id": name, "object": "model", "max_model_len": 4096} for name in serves]
+    await exchange.respond(200, [], json.dumps({"object": "list", "data": models}).encode())
+
+
 def sending(data):
     async def handler(exchange):
         exchange.connection.wire.write(data)
@@ -88,12 +96,18 @@ class Rig:
         #: (replica id, Message) for each request but the probes.
         self.seen = []
         self.running = 0
+        self.serves = {}
         self._stack = stack
 
-    async def add(self, id, handler, service="s", path="", **fields):
+    async def add(self, id, handler, service="s", path="", serves=None, **fields):
+        """``serves`` is what it tells a gateway that asks for its models: a list, or a status."""
+
         async def handle(exchange):
             if exchange.path.endswith(b"/_replica/probe"):
                 await exchange.respond(404, [])
+                return
+            if exchange.path.endswith(b"/v1/models") and b"via" not in exchange.named:
+                await list_models(exchange, self.serves[id] or 404)
                 return
             target = exchange.path + (b"?" + exchange.query if exchange.query else b"")
             self.seen.append((id, Message((exchange.method, target), exchange.headers)))
@@ -103,6 +117,7 @@ class Rig:
             finally:
                 self.running -= 1
 
+        self.serves[id] = serves
         serving = open_http_server(handle, "127.0.0.1", 0, ServerSettings(send_timeout=1e6))
         server = await self._stack.enter_async_context(serving)
         await self.list(id, f"{server.endpoint}{path}", service, **fields)
@@ -126,6 +141,9 @@ class Rig:
     async def send(self, data):
         async with self.connect(data) as link:
             return await read_response(link, data.partition(b" ")[0])
+
+    async def post(self, target, document, *headers):
+        return await self.call("POST", target, headers, json.dumps(document).encode())
 
     async def call(self, method="GET", target="/", headers=(), body=None):
         return await self.send(request(method, target, headers, body))

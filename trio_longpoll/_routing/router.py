@@ -209,7 +209,7 @@ class Router(Generic[RequestT, ResponseT, ChunkT]):
         Raises:
             NoReplicaError: No membership came within ``no_replica_timeout``.
         """
-        spec = describe(request, None, None, where, False, 0, None, None)
+        spec = describe(request, where=where)
         return await broadcast(self._driver, spec, self._membership)
 
     def statistics(self) -> RouterStatistics:
@@ -247,7 +247,7 @@ def stream_upload(
     router: Router[Any, Any, Any], request: object, feeding: Feeding, **options: Any
 ) -> AbstractAsyncContextManager[Chunks[Any]]:
     """Like ``router.stream``, for a request whose body is sent at its caller's pace."""
-    spec = CallSpec(request, is_upload=True, **options)
+    spec = replace(describe(request, **options), is_upload=True)
     return router._streams.open(spec, feeding)  # noqa: SLF001
 
 

@@ -18,7 +18,7 @@ MAX_TOKENS = 8192
 MAX_PREFIX_CHARACTERS = 2**18
 #: A conversation that is shorter than this is placed by its opening alone. Following what it
 #: shares with others would cost more than any cache could save.
-SHORT = 1024
+SHORT = 512
 
 
 class Fields(Struct):
@@ -71,8 +71,8 @@ def read_conversation(fields: Fields, messages: Any) -> tuple[str | None, str | 
         texts.append(text := content if type(content) is str else _text_of(content))
         if key is None and (not is_message or message.get("role") == "user"):
             key = "\n".join(texts)
-            if len(key) > 2 * SHORT:  # Where two openings differ, it is nearly always at an end.
-                key = f"{len(key)}{key[:SHORT]}{text[:SHORT]}{text[-SHORT:]}"
+            if len(key) > 4 * SHORT:  # Where two openings differ, it is nearly always at an end.
+                key = f"{len(key)}{key[:SHORT]}{text[:SHORT]}{text[-2 * SHORT :]}"
     whole = "\n".join(texts)
     is_short = key and len(whole) < SHORT
     return key or None, None if is_short else whole[:MAX_PREFIX_CHARACTERS] or None

@@ -38,13 +38,13 @@ class CallSpec(Struct, frozen=True, eq=False):
 
 def describe(
     request: Any,
-    key: str | None,
-    model: str | None,
-    where: Where | None,
-    idempotent: bool,
-    priority: int,
-    prefix: str | None,
-    tenant: str | None,
+    key: str | None = None,
+    model: str | None = None,
+    where: Where | None = None,
+    idempotent: bool = False,
+    priority: int = 0,
+    prefix: str | None = None,
+    tenant: str | None = None,
 ) -> CallSpec:
     """The description of a call that a user has made, with its arguments checked."""
     if not (key is model is prefix is tenant is None and where is None and type(priority) is int):

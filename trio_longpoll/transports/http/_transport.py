@@ -3,7 +3,6 @@
 import ssl
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, closing, suppress
-from functools import partial
 from typing import TypeVar, final
 
 import trio
@@ -205,15 +204,13 @@ class HTTPConnection:
                 "HTTPTransport takes a trio_longpoll.transports.http.Request, such as "
                 f"Request('GET', '/'), not {type(request).__module__}.{type(request).__name__}"
             )
-        lines = self._encode_headers(request)
+        lines, target = self._encode_headers(request), self.pool.prefix + request.target.encode()
         if isinstance(request.body, Upload):
-            head = partial(self.head, request.method, request.target.encode())
-            return await request.body.send(self.pool, head, request.method, *lines)
+            return await request.body.send(self.pool, request.method, target, lines)
         connection = await self.pool.connect()
         if self._closed:
             connection.abandon()
             raise trio.ClosedResourceError(f"the connection to {self._replica_id!r} is closed")
-        target = self.pool.prefix + request.target.encode()
         connection.request(request.method, target, lines, request.body, self.limit)
         self._awaited.add(connection)
         try:

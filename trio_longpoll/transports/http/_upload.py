@@ -13,6 +13,7 @@ from contextlib import contextmanager
 import trio
 
 from ..._core.tasks.alarm import Alarm
+from ..._http.messages.heads import request_head
 from ..._http.messages.smuggling import is_risky_upload
 from ..._http.pool import Connection, Pool
 from ..._routing.calls.call import Call
@@ -53,9 +54,7 @@ class Upload(bytes):
         self._awaits_caller = False
         self._alarm = Alarm()
 
-    async def send(
-        self, pool: Pool, head: Callable[..., bytes], method: str, lines: bytes, has_host: bool
-    ) -> Connection:
+    async def send(self, pool: Pool, method: str, target: bytes, lines: bytes) -> Connection:
         """Make one attempt, up to the head of its response."""
         connection = await pool.connect()
         if self._kept is None:
@@ -64,7 +63,9 @@ class Upload(bytes):
             await trio.sleep_forever()
         is_risky = is_risky_upload(method, b"", self.length is None)
         lines += b"connection: close\r\n" * is_risky
-        connection.begin(head(lines, has_host, self.length), chunked=self.length is None)
+        connection.begin(
+            request_head(method, target, lines, self.length), chunked=self.length is None
+        )
         connection.is_last_request, connection.on_progress = is_risky, self._alarm.ring
         self._connection, self._unsent = connection, deque(self._kept)
         self._alarm.ring()

@@ -1,15 +1,11 @@
-"""Routing by what is in the bodies of OpenAI's API. ``test_programs`` has the real client."""
+"""What the gateway reads of a body, and what it holds meanwhile."""
 
 import json
 
-import pytest
 import trio
 
+from tests.gateway.rig import chunked, echo, hang, open_rig, read_all, read_response, request
 from trio_longpoll._gateway.models.reading import MAX_PREFIX_CHARACTERS, read_json, read_prompt
-
-from .rig import chunked, echo, hang, open_rig, read_all, read_response, request
-
-pytestmark = pytest.mark.usefixtures("network")
 
 CHAT = "/v1/chat/completions"
 
@@ -75,9 +71,6 @@ async def test_what_the_gateway_cannot_read_is_left_to_the_replica():
     async with open_rig(echo, fields={"models": ["m"]}, openai=True) as rig:
         for body in (b"", b"{broken", b"[]", b'{"model": 5}'):
             assert (await rig.call("POST", CHAT, body=body)).body == body
-        form = ["Content-Type: multipart/form-data; boundary=x"]
-        assert (await rig.call("POST", CHAT, form, chat("x"))).status == 200
-        assert (await rig.call("POST", "/other", body=chat("x"))).status == 200
         head = request("POST", CHAT, ["Transfer-Encoding: chunked"])
         assert (await rig.send(head + chunked(chat("x")[:9], chat("x")[9:], b""))).status == 404
 

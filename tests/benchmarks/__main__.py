@@ -60,6 +60,8 @@ BENCHMARKS = {
         gateway.ingress,
         gateway.tokens,
         gateway.caching,
+        gateway.gateways,
+        gateway.engines,
         reporting.reports,
         discovery.pods,
         simulated.policies,

@@ -8,6 +8,7 @@ from .run import OURS
 VLLM, HAPROXY, DIRECT = "vllm-router", "HAProxy", "no proxy"
 CACHE_AWARE, CACHE_TUNED = "vllm-router, cache_aware", "the same, tuned"
 OPENAI = "ours, --openai"
+ONE, TWO = "one gateway", "two gateways"
 RAY_INGRESSES = {"Ray Serve, Python proxy": "0", "Ray Serve, HAProxy ingress": "1"}
 
 
@@ -35,6 +36,7 @@ def proxying(run):
     workloads = [
         ("small", OURS, {}, 1.5),
         ("chat", OPENAI, {"chat_size": 0}, 1.2),
+        ("no two heads alike", OURS, {"varies": True}, None),
         ("100 kB chat", OPENAI, {"chat_size": 100_000}, None),
         ("a connection each", OURS, {"reconnects": True}, None),
         ("TLS", OURS, {"tls": True}, None),
@@ -94,3 +96,33 @@ def caching(run):
     for peer in CACHE_AWARE, CACHE_TUNED:
         run.target("cache hits", OPENAI, peer, at_least=1)
         run.target("first token, p99", OPENAI, peer, at_most=1)
+
+
+def gateways(run):
+    """The same conversations through two gateways that share nothing"""
+    for measure, as_chats in ("chats", True), ("prompts", False):
+        for turn, subject in enumerate(run.turns([ONE, TWO], 1)):
+            work = {"seconds": run.size(12, 0.5), "seed": 101 + turn // 2, "as_chats": as_chats}
+            result = through(run, OPENAI, "conversations", gateways=1 + (subject == TWO), **work)
+            run.record(measure, "%", subject, 100 * result["hits"])
+        run.target(measure, TWO, ONE, at_least=0.9)
+
+
+def engines(run):
+    """Conversations on three llama.cpp servers"""
+    subjects = [OPENAI, *run.present(vllm=CACHE_AWARE)]
+    work = {
+        "program": require("llama-server"),
+        "seconds": run.size(16, 1),
+        "width": run.size(256, 64),
+    }
+    for turn, subject in enumerate(run.turns(subjects, 3)):
+        result = through(
+            run, subject, "real_conversations", seed=101 + turn // len(subjects), **work
+        )
+        run.record("cached tokens", "%", subject, 100 * result["hits"])
+        for share in "p50", "p90":
+            run.record(f"first token, {share}", "ms", subject, result[share] * 1e3)
+    run.target("cached tokens", OPENAI, CACHE_AWARE, at_least=1)
+    for share in "p50", "p90":
+        run.target(f"first token, {share}", OPENAI, CACHE_AWARE, at_most=1)

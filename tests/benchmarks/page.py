@@ -93,6 +93,8 @@ SECTIONS = {
     "gateway": [
         Row("proxying", "small requests", "small", "ours", PROXIES, (), max),
         Row("proxying", "chat requests", "chat", "ours", PROXIES, (), max),
+        Row("proxying", "small requests, no two heads alike", "no two heads alike", "ours", PROXIES, (), max),
+        Row("proxying", "small requests over TLS", "TLS", "ours", ("HAProxy",), (), max),
         Row("proxying", "chat requests of 100 kB", "100 kB chat", "ours", PROXIES, (), max),
         Row("proxying", "a connection for each request", "a connection each", "ours", PROXIES, (), max),
         Row("ingress", "requests to Python replicas", "requests", "ours", ("HAProxy", "Ray Serve, HAProxy ingress", "Ray Serve, Python proxy"), (), max),
@@ -101,6 +103,11 @@ SECTIONS = {
         Row("tokens", "memory for 1,000 streams", "memory for 1,000 streams", OPENAI, PROXIES),
         Row("caching", "prefix cache hits", "cache hits", OPENAI, CACHES, (), max),
         Row("caching", "the first token, p99", "first token, p99", OPENAI, CACHES),
+        Row("gateways", "hits through two gateways, for chats", "chats", "two gateways", (), ("one gateway",)),
+        Row("gateways", "the same, for plain prompts", "prompts", "two gateways", (), ("one gateway",)),
+        Row("engines", "cached tokens on llama.cpp", "cached tokens", OPENAI, CACHES[:1], (), max),
+        Row("engines", "the first token, p50", "first token, p50", OPENAI, CACHES[:1]),
+        Row("engines", "the first token, p90", "first token, p90", OPENAI, CACHES[:1]),
     ],
     "simulations": [
         Row("policies", "p99 with a tenth of 100 replicas slow", "a tenth of 100 slow", "ours", (), ("PeakEWMA", "RoundRobin", "ConsistentHash")),

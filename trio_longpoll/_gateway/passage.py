@@ -47,10 +47,12 @@ class Passage:
 
     __slots__ = (
         *("_admitted", "_began_at", "_gathering", "_shared", "_trace", "body", "id_line", "plan"),
-        *("replica", "request", "sent_bytes", "status", "waited"),
+        *("replica", "request", "sent_bytes", "has_events", "status", "waited"),
     )
 
     plan: Plan
+    #: Whether the replica's response is a stream of events, and how long it waited for a slot.
+    has_events: bool
     waited: float
 
     def __init__(self, shared: Shared, request: Request) -> None:

@@ -55,6 +55,7 @@ class Passage(Protocol):
     id_line: bytes
     replica: str | None
     status: int
+    has_events: bool
     waited: float
 
     def has_another_way(self) -> bool: ...
@@ -73,6 +74,7 @@ class Answer(Struct):
     length: int | None
     #: The status line and the header lines, if those have a date already.
     start: bytes | None
+    has_events: bool
 
 
 class Relay:
@@ -216,13 +218,15 @@ class Relay:
                 self._lose(attempt, replica.explain(error.with_traceback(None)))
                 return
             start = status_line(connection.status) + lines if has_date(lines) else None
-            answer = connection.head.notes = Answer(reply, lines, length, start)
+            has_events = b"text/event-stream" in lines
+            answer = connection.head.notes = Answer(reply, lines, length, start, has_events)
         if not self._door.answered(self._call, attempt, answer.reply, is_whole):
             self._connections.pop(attempt).close()
             self._begin()
             return
         passage, request, status = self._passage, self._request, connection.status
         passage.status, passage.replica = status, attempt.member.replica.id
+        passage.has_events = answer.has_events
         if not is_whole:
             request.begin(status, answer.lines + passage.id_line, answer.length)
             self._stream(attempt, connection)
@@ -234,7 +238,8 @@ class Relay:
             request.answer_soon(start + passage.id_line, body)
             self._end()
         else:
-            request.begin(status, answer.lines + passage.id_line, len(body) or answer.length)
+            length = answer.length if request.head.method == "HEAD" else len(body)
+            request.begin(status, answer.lines + passage.id_line, length)
             self._end(last=body)
 
     def _lose(self, attempt: Attempt, error: Exception) -> None:

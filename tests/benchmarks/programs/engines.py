@@ -12,6 +12,7 @@ from collections import OrderedDict
 
 import httptools
 
+from ..wrk import KEY
 from .reporting import arguments, report
 
 BLOCK = 64
@@ -60,16 +61,17 @@ class Serving(asyncio.Protocol):
 
     def on_message_complete(self):
         body, self.body = self.body, b""
-        if self.url == b"/v1/completions":
+        if self.url in (b"/v1/completions", b"/v1/chat/completions"):
             request = json.loads(body)
-            due, cached = self.engine.read(request["prompt"])
+            prompt = request.get("prompt") or "".join(e["content"] for e in request["messages"])
+            due, cached = self.engine.read(prompt)
             self.transport.write(HEAD)
             asyncio.get_running_loop().call_at(due, self.send, due, cached, request["max_tokens"])
         elif self.url == b"/v1/completions/render":  # vllm-router has its prompts tokenized.
             text = json.loads(body)["prompt"].encode()
             self.answer([{"token_ids": memoryview(text[: len(text) // 4 * 4]).cast("i").tolist()}])
         else:
-            self.answer({})
+            self.answer({"data": [{"id": "m"}]})
 
     def answer(self, value):
         body = json.dumps(value).encode()
@@ -107,21 +109,29 @@ class Reading(asyncio.Protocol):
             self.done.set_result(None)
 
 
-async def complete(port, prompt, max_tokens):
-    """When each token came, and what it said."""
-    request = {"model": "m", "prompt": prompt, "max_tokens": max_tokens, "stream": True}
-    body = json.dumps(request).encode()
+async def chat_with(port, prompt, max_tokens):
+    """When each event came, and what it said. A prompt is a text, or a list of messages."""
+    field, path = ("prompt", b"") if isinstance(prompt, str) else ("messages", b"chat/")
+    body = json.dumps({"model": "m", field: prompt, "max_tokens": max_tokens, "stream": True})
     loop = asyncio.get_running_loop()
     transport, reading = await loop.create_connection(Reading, "127.0.0.1", port)
     transport.write(
-        b"POST /v1/completions HTTP/1.1\r\nhost: 127.0.0.1\r\ncontent-type: application/json\r\n"
-        b"content-length: %d\r\n\r\n%b" % (len(body), body)
+        b"POST /v1/%bcompletions HTTP/1.1\r\nhost: 127.0.0.1\r\nauthorization: Bearer %b\r\n"
+        b"content-type: application/json\r\ncontent-length: %d\r\n\r\n%b"
+        % (path, KEY.encode(), len(body), body.encode())
     )
     status = await reading.done
     transport.close()
-    if status != 200 or len(reading.tokens) != max_tokens:
-        raise RuntimeError(f"status {status}, {len(reading.tokens)} tokens: {reading.text!r}")
-    return [(at, json.loads(event.removeprefix(b"data: "))) for at, event in reading.tokens]
+    if status != 200:
+        raise RuntimeError(f"status {status}: {reading.text!r}")
+    events = [(at, event.removeprefix(b"data: ")) for at, event in reading.tokens]
+    return [(at, json.loads(event)) for at, event in events if event != b"[DONE]"]
+
+
+async def complete(port, prompt, max_tokens):
+    if len(tokens := await chat_with(port, prompt, max_tokens)) != max_tokens:
+        raise RuntimeError(f"{len(tokens)} tokens of {max_tokens}")
+    return tokens
 
 
 async def main(count, **model):

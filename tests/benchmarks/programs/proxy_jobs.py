@@ -8,10 +8,12 @@ import string
 import sys
 import time
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 
 import trustme
 
+from ...support.llama import engine_command, write_model
 from ...support.programs import free_port
 from ..isolation import require_isolation
 from ..lean import Caller, connect, http_request
@@ -25,8 +27,8 @@ from ..processes import (
     resident_bytes,
 )
 from ..timing import percentile
-from ..wrk import SMALL, chat, post, small_posts
-from .engines import complete
+from ..wrk import KEY, SMALL, chat, post, small_posts
+from .engines import chat_with, complete
 
 NGINX = """
 daemon off; master_process off; pid nginx.pid; error_log stderr;
@@ -35,10 +37,23 @@ http {{
     access_log off; keepalive_requests 1000000000; default_type application/json;
     client_body_temp_path .; proxy_temp_path .; fastcgi_temp_path .; uwsgi_temp_path .;
     scgi_temp_path .; client_body_buffer_size 1m;
-    server {{ listen 127.0.0.1:{}; listen 127.0.0.1:{}; return 200 '{{"text": "hello"}}'; }}
+    server {{
+        listen 127.0.0.1:{}; listen 127.0.0.1:{};
+        location = /v1/models {{ return 200 '{{"data": [{{"id": "m"}}]}}'; }}
+        location / {{
+            return 200 '{{"text": "hello", "usage": {{"prompt_tokens": 9, "completion_tokens": 1}}}}';
+        }}
+    }}
 }}
 """
 CAPACITY = 1000
+KEYS = f"""
+[benchmark]
+key = "{KEY}"
+models = ["m"]
+requests_per_minute = 100_000_000
+max_ongoing_requests = 10_000
+"""
 
 
 @contextmanager
@@ -60,6 +75,7 @@ def open_proxy(kind, program, ports, flags=(), certificate=None):
         ready = "/health"
     else:
         command = [sys.executable, "-m", "trio_longpoll", "gateway", "--log-level=error"]
+        command += ["--drain-delay=0"]
         command += [f"--max-ongoing-requests={CAPACITY}", *(f"--replica={url}" for url in urls)]
         command += [f"--tls-cert={certificate}"] * bool(certificate)
         ready = "/_gateway/ready"
@@ -70,12 +86,16 @@ def open_proxy(kind, program, ports, flags=(), certificate=None):
         with Caller(port) as caller:
             return caller.call(http_request("GET", ready))
 
-    with open_process(*command, f"--port={port}", *flags) as process:
-        wait_until_up(process, check)
-        yield process.pid, port
+    with open_scratch() as folder:
+        if "--openai" in flags:
+            (folder / "keys.toml").write_text(KEYS)
+            command += [f"--keys={folder / 'keys.toml'}", "--memory"]
+        with open_process(*command, f"--port={port}", *flags) as process:
+            wait_until_up(process, check)
+            yield process.pid, port
 
 
-def to_nginx(proxy, nginx, wrk, seconds, chat_size=None, tls=False, reconnects=False):
+def to_nginx(proxy, nginx, wrk, seconds, chat_size=None, tls=False, **how):
     """Requests for a second of the proxy's CPU, after a second's warm-up."""
     ports, request = [free_port(), free_port()], SMALL if chat_size is None else chat(chat_size)
     with open_scratch() as folder:
@@ -89,9 +109,7 @@ def to_nginx(proxy, nginx, wrk, seconds, chat_size=None, tls=False, reconnects=F
             with open_proxy(ports=ports, certificate=certificate, **proxy) as (pid, port):
                 for span in filter(None, (1, seconds)):
                     before = cpu_seconds(pid)
-                    count = post(
-                        f"http{'s' * tls}://127.0.0.1:{port}", wrk, span, request, reconnects
-                    )
+                    count = post(f"http{'s' * tls}://127.0.0.1:{port}", wrk, span, request, **how)
                 return count / (cpu_seconds(pid) - before)
 
 
@@ -131,38 +149,81 @@ def tokens(proxy, streams, rate, seconds):
     return {"p50": percentile(delays, 50), "p99": percentile(delays, 99), **cost}
 
 
-def conversations(proxy, seconds, seed):
-    """The share of the prompts' text that was cached, and the time to the first token."""
-    draw, turns = random.Random(seed), []
+def converse(proxy, ports, plans, ask, pause, gateways=1):
+    """Hold conversations; give the share of the prompts that was cached, and the first token's time.
+
+    Each plan is a start, a system prompt and some questions. The first quarter are not counted.
+    """
+    turns, draw = [], random.Random(0)
+
+    async def hold(start, system, questions):
+        await asyncio.sleep(start)
+        messages = [{"role": "system", "content": system}]
+        for question in questions:
+            messages.append({"role": "user", "content": question})
+            asked_at = time.monotonic()
+            at, cached, length, answer = await ask(draw.choice(fronts), messages)
+            messages += [{"role": "assistant", "content": answer}] * bool(answer)
+            if start > plans[-1][0] / 4:
+                turns.append((at - asked_at, cached, length))
+            await asyncio.sleep(pause)
+
+    async def main():
+        await asyncio.gather(*(hold(*each) for each in plans))
+
+    with ExitStack() as stack:
+        fronts = [stack.enter_context(open_proxy(ports=ports, **proxy))[1] for _ in range(gateways)]
+        asyncio.run(main())
+    waits, cached, lengths = zip(*turns, strict=True)
+    shares = {f"p{each}": percentile(waits, each) for each in (50, 90, 99)}
+    return {"hits": sum(cached) / sum(lengths), **shares}
+
+
+def plan_conversations(seed, seconds, rate, systems, system_size, question_size):
+    """Half of them share the first system prompt."""
+    draw, plans, now = random.Random(seed), [], 0.0
 
     def text(length):
         return "".join(draw.choices(string.ascii_lowercase + " " * 5, k=length))
 
-    async def converse(start, prompt, questions):
-        await asyncio.sleep(start)
-        for question in questions:
-            prompt, asked_at = prompt + question, time.monotonic()
-            (at, token), *_ = await complete(port, prompt, 4)
-            if start > seconds / 4:
-                turns.append((at - asked_at, token["cached"], len(prompt)))
-            await asyncio.sleep(0.5)
+    prompts = [text(system_size) for _ in range(systems)]
+    while (now := now + draw.expovariate(rate)) < seconds or len(plans) < 2:
+        system = prompts[0] if draw.random() < 0.5 else draw.choice(prompts)
+        plans.append((now, system, [text(question_size) for _ in range(4)]))
+    return plans
 
-    async def main():
-        await asyncio.gather(*(converse(*each) for each in plans))
 
-    systems, plans, now = [text(3000) for _ in range(24)], [], 0.0
-    while (now := now + draw.expovariate(20)) < seconds:
-        system = systems[0] if draw.random() < 0.5 else draw.choice(systems)
-        plans.append((now, system, [text(600) for _ in range(4)]))
+def conversations(proxy, seconds, seed, as_chats=False, gateways=1):
+    async def ask(port, messages):
+        text = "".join(each["content"] for each in messages)
+        (at, token), *_ = await complete(port, messages if as_chats else text, 4)
+        return at, token["cached"], len(text), ""
+
+    plans = plan_conversations(seed, seconds, 20, 24, 3000, 600)
     model = {"cache_chars": 80_000, "seconds_a_char": 20e-6, "token_seconds": 0.1}
-    with (
-        open_worker("engines", count=4, **model) as engines,
-        open_proxy(ports=engines.ready["ports"], **proxy) as (_, port),
-    ):
-        asyncio.run(main())
-    waits, cached, lengths = zip(*turns, strict=True)
-    hits = sum(cached) / sum(lengths)
-    return {"hits": hits, "p50": percentile(waits, 50), "p99": percentile(waits, 99)}
+    with open_worker("engines", count=4, **model) as engines:
+        return converse(proxy, engines.ready["ports"], plans, ask, 0.5, gateways)
+
+
+def real_conversations(proxy, program, seconds, seed, width):
+    async def ask(port, messages):
+        events = await chat_with(port, messages, 8)
+        parts = [(at, each["choices"][0]["delta"].get("content")) for at, each in events]
+        said = [(at, text) for at, text in parts if text]
+        cached, read = (events[-1][1]["timings"][each] for each in ("cache_n", "prompt_n"))
+        return said[0][0], cached, cached + read, "".join(text for _, text in said)
+
+    def is_healthy(port):
+        with Caller(port) as caller:
+            return caller.call(http_request("GET", "/health"))
+
+    ports = [free_port() for _ in range(3)]
+    with open_scratch() as folder, ExitStack() as stack:
+        write_model(folder / "model.gguf", width, layers=2)
+        for port in ports:
+            command = engine_command(program, folder / "model.gguf", "m", port, slots=4)
+            wait_until_up(stack.enter_context(open_process(*command)), partial(is_healthy, port))
+        return converse(proxy, ports, plan_conversations(seed, seconds, 2, 6, 800, 200), ask, 1)
 
 
 if __name__ == "__main__":

@@ -2,10 +2,13 @@
 
 import json
 
+import pytest
 import trio
 
 from tests.gateway.rig import chunked, echo, hang, open_rig, read_all, read_response, request
 from trio_longpoll._gateway.models.reading import MAX_PREFIX_CHARACTERS, read_json, read_prompt
+
+pytestmark = pytest.mark.usefixtures("network")
 
 CHAT = "/v1/chat/completions"
 

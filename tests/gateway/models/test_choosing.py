@@ -10,6 +10,8 @@ import trio
 from tests.gateway.rig import die, echo, hang, open_rig
 from trio_longpoll import open_gateway
 
+pytestmark = pytest.mark.usefixtures("network")
+
 CHAT = "/v1/chat/completions"
 FORM = ["Content-Type: multipart/form-data; boundary=cut"]
 

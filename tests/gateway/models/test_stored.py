@@ -12,6 +12,8 @@ from tests.gateway.rig import open_rig, read_all
 from trio_longpoll import open_gateway, open_host
 from trio_longpoll._gateway.models import owners, service
 
+pytestmark = pytest.mark.usefixtures("network")
+
 ANN, BOB = "Authorization: Bearer ann", "Authorization: Bearer bob"
 TENANTS = {"api_keys": ["ann", "bob"]}
 
@@ -45,7 +47,7 @@ def engine(numbers):
                 things[f"{id}_out"] = {"id": f"{id}_out", "in": "files"}
                 things[id] = answer | {"output_file_id": f"{id}_out"}
         if asked.get("stream"):
-            exchange.start(200, [])
+            exchange.start(200, [(b"content-type", b"text/event-stream")])
             event = f"event: response.created\ndata: {json.dumps({'response': answer})}\n\n"
             for part in event[:30], event[30:], "data: {}\n\n":
                 exchange.write(part.encode())

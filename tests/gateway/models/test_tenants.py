@@ -12,6 +12,8 @@ from tests.gateway.rig import echo, hang, open_rig, read_all, read_response, req
 from trio_longpoll._gateway.keys import read_keys
 from trio_longpoll._gateway.models import usage
 
+pytestmark = pytest.mark.usefixtures("network")
+
 CHAT = "/v1/chat/completions"
 KEYS = """
 [shop]
@@ -155,7 +157,9 @@ def test_a_mistake_in_the_keys_file_is_named_and_no_key_is_shown(fields, cause):
 def streaming(text, size):
     async def handler(exchange):
         await read_all(exchange)
-        exchange.start(200, [(b"x-request-id", b"the replica's")])
+        exchange.start(
+            200, [(b"content-type", b"text/event-stream"), (b"x-request-id", b"its own")]
+        )
         await exchange.flush()
         await trio.sleep(2)
         for start in range(0, len(text), size):

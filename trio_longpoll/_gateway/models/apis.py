@@ -12,18 +12,23 @@ from ..errors import GatewayError
 
 JSON: Headers = ((b"content-type", b"application/json"),)
 
-#: Each is a POST that runs a model, or its tokenizer, and changes nothing in the engine.
-_INFERENCE = """
-    chat/completions chat/completions/batch chat/completions/input_tokens chat/completions/render
-    chat/completions/derender completions completions/render completions/derender completion infill
-    responses responses/compact responses/input_tokens responses/render
-    messages messages/count_tokens messages/render cohere/v2/chat inference/v1/generate invocations
+#: The POSTs that run a model, and those that only prepare or measure its input. None of them
+#: changes anything in the engine.
+_RUNNING = """
+    chat/completions chat/completions/batch completions completion infill responses
+    responses/compact messages cohere/v2/chat inference/v1/generate invocations
     embeddings embedding embed pooling classify score generative_scoring rerank reranking
-    moderations tokenize detokenize apply-template
-    audio/speech audio/transcriptions audio/translations tts
+    moderations audio/speech audio/transcriptions audio/translations tts
     images/edits images/generations images/variations
 """
-_INFERENCE_PATHS = frozenset(_INFERENCE.encode().split())
+_PREPARING = """
+    tokenize detokenize apply-template messages/count_tokens messages/render
+    chat/completions/input_tokens chat/completions/render chat/completions/derender
+    completions/render completions/derender responses/input_tokens responses/render
+"""
+_RUNS_MODEL = {
+    name: names is _RUNNING for names in (_RUNNING, _PREPARING) for name in names.encode().split()
+}
 
 _match_version = re.compile(rb"/(?:v[12]/)?(.*)/", re.DOTALL).fullmatch
 _match_stored = re.compile(
@@ -50,15 +55,17 @@ class Route(NamedTuple):
     id: str = ""
     #: Whether the response describes the thing itself, and not its content or its items.
     is_the_thing: bool = False
+    #: Whether the tokens that its response counts were used by it.
+    runs_model: bool = False
 
 
 def find_route(method: str, path: bytes) -> Route:
     """Judge a path that has been read loosely, and has a slash at each end."""
     name = match[1] if (match := _match_version(path)) else b""
     reads = method in ("GET", "HEAD")
-    if method == "POST" and name in _INFERENCE_PATHS:
+    if method == "POST" and name in _RUNS_MODEL:
         makes = name == b"responses"
-        return Route("inference", "responses" if makes else "", is_the_thing=makes)
+        return Route("inference", "responses" if makes else "", "", makes, _RUNS_MODEL[name])
     if method == "GET" and name == b"realtime":
         return Route("inference")
     if reads and name == b"health":

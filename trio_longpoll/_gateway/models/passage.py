@@ -94,7 +94,7 @@ def plan_for_models(
 class ModelPassage(Passage):
     """A passage with an id, which reads a request for its model and a response for its tokens."""
 
-    __slots__ = ("_counts", "_first_at", "_holders", "_model", "_named", "_read", "_tail")
+    __slots__ = ("_counts", "_first", "_holders", "_model", "_named", "_read", "_tail")
 
     def __init__(self, shared: Shared, request: Request) -> None:
         super().__init__(shared, request)
@@ -107,7 +107,9 @@ class ModelPassage(Passage):
         self._model: str | None = None
         #: The replicas that have the stored things that it refers to, once they are found.
         self._holders: set[str] | None = None
-        self._first_at = self.waited = 0.0
+        self.waited = 0.0
+        #: The seconds until the first event of a stream.
+        self._first: float | None = None
         self._tail = b""
         self._counts: dict[bytes, int] | None = None
         #: The start of a response that names a new thing, until that has been noted.
@@ -277,12 +279,12 @@ class ModelPassage(Passage):
     # The response
 
     def pass_on(self, data: bytes, is_last: bool) -> None:
-        if not self.sent_bytes and data.startswith((b"data:", b"event:")):
-            self._first_at = self.request.connection.server.reactor.clock()
+        if not self.sent_bytes and data and self.has_events:
+            self._first = self.request.connection.server.reactor.clock() - self._began_at
         self.sent_bytes += len(data)
         text = self._tail + data
         self._tail = text[-OVERLAP:]
-        if b'_tokens"' in text or b'_n":' in text:
+        if (b'_tokens"' in text or b'_n":' in text) and self.plan.of_models.route.runs_model:
             self._counts = (self._counts or {}) | find_counts(text)
         if self._read is not None:
             self._note_thing(self._read, data, is_last)
@@ -290,7 +292,7 @@ class ModelPassage(Passage):
     def _note_thing(self, so_far: bytearray, data: bytes, is_last: bool) -> None:
         """Note the owner before the caller can learn the id. A stream's first event has it."""
         so_far += data
-        event = _find_first_event(so_far) if self._first_at else None
+        event = _find_first_event(so_far) if self.has_events else None
         if not (event or is_last or len(so_far) > MAX_JSON_BYTES):
             return
         own: ModelPlan = self.plan.of_models
@@ -328,8 +330,8 @@ class ModelPassage(Passage):
         series.duration.add(self.request.connection.server.reactor.clock() - self._began_at)
         if self.waited:
             series.queue_time.add(self.waited)
-        if self._first_at:
-            series.time_to_first_token.add(self._first_at - self._began_at)
+        if self._first is not None:
+            series.time_to_first_token.add(self._first)
         if self._counts:
             taken, given = tokens_of(self._counts)
             series.input_tokens += taken or 0
@@ -349,9 +351,7 @@ class ModelPassage(Passage):
                 "tenant": own.label or None,
                 "model": self._named and self._label(own),
                 "queue_seconds": round(self.waited, 4),
-                "first_token_seconds": round(self._first_at - self._began_at, 4)
-                if self._first_at
-                else None,
+                "first_token_seconds": self._first and round(self._first, 4),
                 "input_tokens": taken,
                 "output_tokens": given,
             }

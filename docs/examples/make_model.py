@@ -41,7 +41,8 @@ def main() -> None:
     gguf.SpecialVocab(folder, load_merges=True).add_to_gguf(writer)
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
-    for given, tensor in safetensors.deserialize((folder / "model.safetensors").read_bytes()):
+    content = (folder / "model.safetensors").read_bytes()
+    for given, tensor in safetensors.deserialize(content):  # type: ignore[no-untyped-call]
         name = names.get_name(given, try_suffixes=[".weight"]) or given
         # NumPy has no bfloat16, which is the upper half of a float32.
         halves = np.frombuffer(tensor["data"], np.uint16).reshape(tensor["shape"])

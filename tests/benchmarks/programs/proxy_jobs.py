@@ -41,7 +41,7 @@ http {{
         listen 127.0.0.1:{}; listen 127.0.0.1:{};
         location = /v1/models {{ return 200 '{{"data": [{{"id": "m"}}]}}'; }}
         location / {{
-            return 200 '{{"text": "hello", "usage": {{"prompt_tokens": 9, "completion_tokens": 1}}}}';
+            return 200 '{{"text": "hi", "usage": {{"prompt_tokens": 9, "completion_tokens": 1}}}}';
         }}
     }}
 }}
@@ -150,7 +150,7 @@ def tokens(proxy, streams, rate, seconds):
 
 
 def converse(proxy, ports, plans, ask, pause, gateways=1):
-    """Hold conversations; give the share of the prompts that was cached, and the first token's time.
+    """Hold conversations; give the share of prompts that was cached, and the first token's time.
 
     Each plan is a start, a system prompt and some questions. The first quarter are not counted.
     """

@@ -16,6 +16,7 @@ from pathlib import Path
 import pytest
 import trio
 
+from tests.support.llama import write_model
 from tests.support.programs import EXAMPLES, ROOT, free_port, open_child, require
 from tests.support.soak import in_the_soak
 from tests.test_docs import blocks, steps
@@ -96,7 +97,14 @@ async def follow(guide, folder):
 
 
 @in_the_soak
-@pytest.mark.parametrize("name", ["model-fleet", "feature-flags", "roll-out", "production"])
+async def test_the_model_fleet_goes_as_its_guide_says(tmp_path):
+    require("llama-server")
+    write_model(tmp_path / "smol.gguf")  # In place of the download.
+    await follow((GUIDES / "model-fleet.md").read_text(), tmp_path)
+
+
+@in_the_soak
+@pytest.mark.parametrize("name", ["feature-flags", "roll-out", "production"])
 async def test_a_guide_goes_as_it_says(name, tmp_path):
     shutil.copy(EXAMPLES / "engine.py", tmp_path)
     await follow((GUIDES / f"{name}.md").read_text(), tmp_path)

@@ -40,7 +40,7 @@ async def test_a_page_can_read_the_gateways_own_answers_and_a_replica_decides_fo
     async with open_rig(echo, api_keys=["k"], openai=True, fields={"models": ["m"]}) as rig:
         refusal = await rig.call("GET", "/v1/models", [ORIGIN])
         models = await rig.call("GET", "/v1/models", [ORIGIN, KEY])
-        passed = await rig.call("GET", "/x", [ORIGIN, KEY])
+        passed = await rig.call("GET", "/health", [ORIGIN, KEY])
     assert (refusal.status, models.status, passed.status) == (401, 200, 200)
     for own in (refusal, models):
         assert own.all("access-control-allow-origin") == ["*"]

@@ -7,7 +7,7 @@ from tests.support.serving import read_until
 from tests.support.wires import switch
 from tests.test_opentelemetry import traces  # noqa: F401
 
-from .rig import chunked, echo, in_turn, open_rig, read_response, refuse, request, sending
+from .rig import chunked, die, echo, in_turn, open_rig, read_response, refuse, request, sending
 
 pytestmark = pytest.mark.usefixtures("network")
 
@@ -243,8 +243,8 @@ async def test_each_attempt_continues_the_callers_trace(traces):  # noqa: F811
     handler = in_turn(refuse, echo)
     async with open_rig(handler, handler) as rig:
         await rig.call(headers=[f"traceparent: 00-{trace_id}-{parent}-01", "Replica-Token: mine"])
-    [call] = traces.named("call s")
-    assert f"{call.parent.span_id:016x}" == parent
+    [served], [call] = traces.named("GET"), traces.named("call s")
+    assert f"{served.parent.span_id:016x}" == parent and call.parent == served.context
     spans = [f"00-{trace_id}-{each.context.span_id:016x}-01" for each in traces.named("attempt")]
     assert [seen.all("traceparent") for _, seen in rig.seen] == [[spans[0]], [spans[1]]]
     assert "mine" not in rig.last.all("replica-token")
@@ -259,7 +259,38 @@ async def test_a_gateway_opened_within_a_span_keeps_its_callers_traces_apart(tra
             assert rig.last.all("tracestate") == ["a=1,b=2"]
             await rig.call(headers=["traceparent: garbled", "tracestate: a=1"])
             assert not rig.last.all("tracestate")
-    assert traces.named("call")[1].parent is None
+    assert traces.named("GET")[1].parent is None
+
+
+async def test_spans_follow_the_conventions_for_http_and_baggage_is_kept_whole(traces):  # noqa: F811
+    baggage = "user=ann;ttl=60, plan=gold"
+    async with open_rig(in_turn(echo, die), openai=True, fields={"models": ["m"]}) as rig:
+        answers = [
+            await rig.post("/v1/completions?key=secret", {"model": "m"}, f"Baggage: {baggage}")
+            for _ in range(2)
+        ]
+        await rig.call("PURGE", "/%2e%2e/")
+    assert rig.last.all("baggage") == [baggage]
+    (good, lost), [refused] = traces.named("POST"), traces.named("HTTP")
+    assert good.kind.name == "SERVER" and good.status.is_ok and refused.status.is_ok
+    assert (
+        dict(good.attributes).items()
+        >= {
+            "http.request.method": "POST",
+            "url.path": "/v1/completions",
+            "url.scheme": "http",
+            "http.response.status_code": 200,
+            "gen_ai.request.model": "m",
+            "trio_longpoll.request_id": answers[0].all("x-request-id")[0],
+        }.items()
+    )
+    assert not lost.status.is_ok and lost.attributes["error.type"] == "replica_lost"
+    assert refused.attributes["http.request.method_original"] == "PURGE"
+    sent = traces.named("attempt")[0].attributes
+    assert (
+        sent["url.full"] == f"http://{sent['server.address']}:{sent['server.port']}/v1/completions"
+    )
+    assert (sent["http.request.method"], sent["http.response.status_code"]) == ("POST", 200)
 
 
 async def test_an_empty_query_keeps_its_question_mark():

@@ -16,7 +16,8 @@ def answering(data):
     async def handler(exchange):
         await read_all(exchange)
         exchange.started = exchange.finished = True
-        exchange.connection.finish(data)
+        exchange.connection.wire.write(data)
+        exchange.connection.go_on()
 
     return handler
 

@@ -272,7 +272,7 @@ def test_opentelemetrys_launcher_traces_the_command(uvicorn, tmp_path, monkeypat
         process.terminate()
         printed = process.stdout.read().decode()
     spans = {each["name"]: each for each in json.loads(f"[{printed}]".replace("}\n{", "},{"))}
-    assert spans["call default"]["parent_id"] == f"0x{'cd' * 8}"
+    assert spans["GET"]["parent_id"] == f"0x{'cd' * 8}"
     attempt = spans["attempt default"]["context"]["span_id"].removeprefix("0x")
     assert seen["traceparent"] == f"00-{'ab' * 16}-{attempt}-01"
 

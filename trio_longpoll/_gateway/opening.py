@@ -246,7 +246,7 @@ async def open_gateway(
                 }
                 tasks = await stack.enter_async_context(open_hidden_nursery())
                 if keys is not None:
-                    tasks.start_soon(file.follow, callers.replace, logger)
+                    tasks.start_soon(file.follow, callers, logger)
                 models = {
                     name: ModelService(door_of(routers[name]).table, base, authorization, store)
                     for name, base in bases.items()

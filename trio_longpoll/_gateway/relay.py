@@ -109,7 +109,7 @@ class Relay:
         request.on_change, caller.deadline.action = self._on_caller, self._on_timer
         caller.deadline.set(self._reply_at)
         request.watch()
-        self._reactor.soon(self._begin)  # Sends are cheaper when they follow each other closely.
+        self._reactor.soon(self._begin)  # The requests of one turn go on together.
 
     # Attempts
 

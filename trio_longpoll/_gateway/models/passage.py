@@ -97,7 +97,7 @@ class ModelPassage(Passage):
     __slots__ = ("_counts", "_first", "_holders", "_model", "_named", "_read", "_tail")
 
     def __init__(self, shared: Shared, request: Request) -> None:
-        super().__init__(shared, request)
+        Passage.__init__(self, shared, request)
         id = request.head.named.get(b"x-request-id")
         if id is None or not _is_request_id(id):
             id = new_request_id()
@@ -111,7 +111,7 @@ class ModelPassage(Passage):
         #: The seconds until the first event of a stream.
         self._first: float | None = None
         self._tail = b""
-        self._counts: dict[bytes, int] | None = None
+        self._counts: dict[bytes, bytes] = {}
         #: The start of a response that names a new thing, until that has been noted.
         self._read: bytearray | None = None
 
@@ -171,9 +171,9 @@ class ModelPassage(Passage):
         if self._gathering is not None and self._model is None:
             self._gathering.assign_to((own.service, model, given.tenant))
         self._model = model
+        preferred, is_idempotent, priority = model or given.model, given.idempotent, given.priority
         spec = CallSpec(
-            *(None, key, model or given.model, where, given.idempotent, given.priority, prefix),
-            *(given.tenant, model is not None),
+            None, key, preferred, where, is_idempotent, priority, prefix, given.tenant, bool(model)
         )
         self._relay(spec, target, body)
 
@@ -284,8 +284,8 @@ class ModelPassage(Passage):
         self.sent_bytes += len(data)
         text = self._tail + data
         self._tail = text[-OVERLAP:]
-        if (b'_tokens"' in text or b'_n":' in text) and self.plan.of_models.route.runs_model:
-            self._counts = (self._counts or {}) | find_counts(text)
+        if text.find(b'_tokens"') >= 0 or text.find(b'_n":') >= 0:  # It is quicker than ``in``.
+            self._counts.update(find_counts(text))  # Of each kind, the last is the true one.
         if self._read is not None:
             self._note_thing(self._read, data, is_last)
 
@@ -332,10 +332,10 @@ class ModelPassage(Passage):
             series.queue_time.add(self.waited)
         if self._first is not None:
             series.time_to_first_token.add(self._first)
-        if self._counts:
+        if self._counts and own.route.runs_model:
             taken, given = tokens_of(self._counts)
-            series.input_tokens += taken or 0
-            series.output_tokens += given or 0
+            series.input_tokens += taken
+            series.output_tokens += given
 
     def _label(self, own: ModelPlan) -> str:
         """A name that no replica has had is the caller's own text, and there is no end of those."""
@@ -346,7 +346,8 @@ class ModelPassage(Passage):
         facts: dict[str, Any] = {"request_id": self.id_line.split()[1].decode()}
         if (plan := self.request.head.notes) is not None:
             own: ModelPlan = plan.of_models
-            taken, given = tokens_of(self._counts or {})
+            has_counts = self._counts and own.route.runs_model
+            taken, given = tokens_of(self._counts) if has_counts else (None, None)
             facts |= {
                 "tenant": own.label or None,
                 "model": self._named and self._label(own),

@@ -1,6 +1,7 @@
 """What a request's body says that routing needs, and how an alias is replaced in it."""
 
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
 from urllib.parse import parse_qsl, urlencode
@@ -42,6 +43,8 @@ class Fields(Struct):
     requests: Any = None
 
 
+#: An escape can spell any name, and so can UTF-16.
+_escapes_a_letter = re.compile(rb"\\u00[5-7]").search
 _decode = msgspec.json.Decoder(Fields).decode
 
 
@@ -65,17 +68,20 @@ def read_conversation(fields: Fields, messages: Any) -> tuple[str | None, str | 
     if start := fields.system or fields.instructions:
         texts.append(_text_of(start))
     key = None
-    for message in messages[:MAX_ITEMS] if type(messages) is list else [messages]:
-        is_message = type(message) is dict
-        content = message.get("content") if is_message else message
-        texts.append(text := content if type(content) is str else _text_of(content))
-        if key is None and (not is_message or message.get("role") == "user"):
-            key = "\n".join(texts)
-            if len(key) > 4 * SHORT:  # Where two openings differ, it is nearly always at an end.
-                key = f"{len(key)}{key[:SHORT]}{text[:SHORT]}{text[-2 * SHORT :]}"
+    for message in messages[:MAX_ITEMS] if type(messages) is list else [{"content": messages}]:
+        if type(message) is dict:
+            text = message.get("content")
+            texts.append(text := text if type(text) is str else _text_of(text))
+            if key is None and message.get("role", "user") == "user":
+                key = "\n".join(texts)
+                if (
+                    len(key) > 4 * SHORT
+                ):  # Where two openings differ, it is nearly always at an end.
+                    key = f"{len(key)}{key[:SHORT]}{text[:SHORT]}{text[-2 * SHORT :]}"
     whole = "\n".join(texts)
-    is_short = key and len(whole) < SHORT
-    return key or None, None if is_short else whole[:MAX_PREFIX_CHARACTERS] or None
+    if key and len(whole) < SHORT:
+        return key, None
+    return key or None, whole[:MAX_PREFIX_CHARACTERS] or None
 
 
 def read_prompt(fields: Fields) -> str | None:
@@ -101,7 +107,7 @@ def find_references(fields: Fields, body: bytes) -> list[tuple[str, str]]:
         found.append(("responses", fields.previous_response_id))
         found.append(("conversations", talk.get("id") if isinstance(talk, dict) else talk))
         found.append(("files", fields.input_file_id))
-    if b"file_id" in body or b"\\u00" in body:  # An escape can spell any name.
+    if body.find(b"file_id") >= 0 or body.find(b"\0") >= 0 or _escapes_a_letter(body):
         found += [("files", id) for id in _file_ids(json.loads(body))]
     return found and [*dict.fromkeys(each for each in found if isinstance(each[1], str))]
 

@@ -13,10 +13,12 @@ MOST_SERIES = 1000
 
 #: A count must be followed by something, or its last digits may be yet to come. In a string, where
 #: a model's own text is, the quote after a name is escaped and so does not match.
-_find_counts = re.compile(
-    rb'"(?:(prompt|input|cache_read_input|cache_creation_input|completion|output)_tokens'
-    rb'|(prompt|cache|predicted)_n)": ?(\d{1,12})\D'
+find_counts = re.compile(
+    rb'"((?:prompt|completion|input|output|cache_(?:read|creation)_input)_tokens'
+    rb'|(?:prompt|cache|predicted)_n)": ?(\d{1,12})\D'
 ).findall
+_USAGE = b"input_tokens cache_read_input_tokens cache_creation_input_tokens output_tokens".split()
+_TIMINGS = b"prompt_n cache_n predicted_n".split()
 #: Enough of one part to complete a count that goes on in the next.
 OVERLAP = 48
 
@@ -43,20 +45,12 @@ class Usage(dict[tuple[str, str], Series]):
         return self.setdefault(labels, Series())
 
 
-def find_counts(text: bytes) -> dict[bytes, int]:
-    """The counts of tokens in a part of a response. Of each kind, the last is the true one."""
-    return {name or b"%b_n" % timing: int(count) for name, timing, count in _find_counts(text)}
-
-
-def tokens_of(counts: dict[bytes, int]) -> tuple[int | None, int | None]:
+def tokens_of(counts: dict[bytes, bytes]) -> tuple[int, int]:
     """The tokens in and out, by whichever API the counts are of.
 
     Anthropic's API, and the timings of llama.cpp, count what was cached apart from the rest.
     """
-    taken = counts.get(b"prompt")
-    if taken is None and b"input" in counts:
-        cached = counts.get(b"cache_read_input", 0) + counts.get(b"cache_creation_input", 0)
-        taken = counts[b"input"] + cached
-    elif taken is None and b"prompt_n" in counts:
-        taken = counts[b"prompt_n"] + counts.get(b"cache_n", 0)
-    return taken, counts.get(b"completion", counts.get(b"output", counts.get(b"predicted_n")))
+    if b"prompt_tokens" in counts:
+        return int(counts[b"prompt_tokens"]), int(counts.get(b"completion_tokens", 0))
+    *taken, given = _USAGE if b"output_tokens" in counts or b"input_tokens" in counts else _TIMINGS
+    return sum(int(counts.get(each, 0)) for each in taken), int(counts.get(given, 0))

@@ -113,12 +113,18 @@ class Client:
 
         Args:
             may_switch: The head offers to switch protocols, so that the status may be 101.
-            known: The heads with which this server has answered before.
+            known: The heads with which this server has answered before. This is for a proxy, whose
+                requests are also sent together.
         """
         if body and is_risky_body(method, body):
             lines += b"connection: close\r\n"
             self.is_last_request = True
-        self.send(request_head(method, target, lines, len(body)), body, early_limit)
+        head = request_head(method, target, lines, len(body))
+        if known is None or len(body) > PIECE or self.wire.is_backed_up:
+            self.send(head, body, early_limit)
+        else:
+            self._expect(head, early_limit)
+            self.wire.reactor.send_soon(self.wire, head + body)
         self._may_switch, self._known = may_switch, known
 
     def send(self, head: bytes, body: bytes, early_limit: float = math.inf) -> None:

@@ -182,18 +182,16 @@ class Request:
         self.send(body, is_last=True)
 
     def answer_soon(self, start: bytes, body: bytes) -> None:
-        """Send a whole response that has a body, given its status line and dated header lines.
-
-        It goes at the end of the reactor's turn. Sends that follow each other closely are cheaper,
-        since the first has woken the peer.
-        """
+        """Send a whole response that has a body, given its status line and dated header lines."""
         connection = self.connection
         self.started = self.finished = True
         if not self.body_received or connection.server.is_draining:
             self.keep_alive = False
         end = b"" if self.keep_alive else b"connection: close\r\n"
         whole = b"%bcontent-length: %d\r\n%b\r\n%b" % (start, len(body), end, body)
-        connection.server.reactor.soon(connection.finish, whole)
+        connection.server.reactor.send_soon(
+            connection.wire, connection.rest_of(whole), connection.go_on
+        )
 
     def break_off(self) -> None:
         """Close the connection of an unfinished response, by a reset if a close would end it."""
@@ -362,15 +360,11 @@ class Connection:
         del self.server.idle[self]
         self.server.handle(request)
 
-    def finish(self, response: bytes) -> None:
-        if self._state == "busy":
-            self.wire.write(self.rest_of(response) if self._sent_ahead else response)
-            self.go_on()
-
     def go_on(self) -> None:
         """Go on from a request whose response has ended, once all of that has been sent."""
-        request, self._state = self._request, "flushing"
-        assert request is not None
+        if (request := self._request) is None:  # It has closed while its response was to be sent.
+            return
+        self._state = "flushing"
         if self.wire.is_backed_up:
             return
         request.on_change, self.deadline.action = _ignore, None
@@ -439,8 +433,9 @@ class Connection:
 
     def rest_of(self, head: bytes) -> bytes:
         """What is to be sent for a head, given what has gone ahead of it."""
-        ahead, self._sent_ahead = self._sent_ahead, 0
-        return head[ahead:]
+        if self._sent_ahead:
+            head, self._sent_ahead = head[self._sent_ahead :], 0
+        return head
 
     def _look(self) -> None:
         request, wire, now = self._request, self.wire, self.server.reactor.clock()

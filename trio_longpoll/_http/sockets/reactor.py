@@ -43,6 +43,10 @@ class Watcher(Protocol):
         """Called if ``on_ready`` has raised."""
 
 
+class Sender(Protocol):
+    def write(self, data: bytes, /) -> None: ...
+
+
 class Selector(selectors.DefaultSelector):
     """The system's selector, which can be waited for."""
 
@@ -98,6 +102,10 @@ class Reactor:
         self._watchers: dict[int, Watcher] = {}
         self._pid = os.getpid()
         self._steps: deque[tuple[Callable[..., object], tuple[object, ...]]] = deque()
+        self._sends: list[tuple[Sender, bytes, Callable[[], object] | None]] = []
+        #: While steps are running: the sockets that are ready, once a step has asked.
+        self._is_stepping = False
+        self._ready: dict[int, int] | None = None
         self._leader: trio.lowlevel.Task | None = None
         self._followers: dict[trio.lowlevel.Task, None] = {}
         self._scope = trio.CancelScope()
@@ -125,6 +133,35 @@ class Reactor:
         self._steps.append((step, arguments))
         if self._is_asleep:
             self._interrupt()
+
+    def send_soon(self, to: Sender, data: bytes, then: Callable[[], object] | None = None) -> None:
+        """Write once the steps that are waiting have run, and then call back.
+
+        Sends that follow each other closely cost less: the first has woken the peer, and no other
+        work evicts the kernel's from the processor's caches.
+        """
+        if not self._sends:
+            self.soon(self._send_all)
+        self._sends.append((to, data, then))
+
+    def _send_all(self) -> None:
+        sends, self._sends, self._ready = self._sends, [], None
+        for to, data, _ in sends:
+            to.write(data)
+        for _, _, then in sends:
+            if then is not None:
+                try:
+                    then()
+                except Exception:
+                    logger.exception("a step of a connection has failed")
+
+    def is_known_quiet(self, number: int) -> bool:
+        """Whether a socket that is being read has nothing. One look serves a run of steps."""
+        if self._ready is None:
+            if not self._is_stepping or self._selector is None:
+                return False
+            self._ready = dict(self._selector.ready())
+        return number not in self._ready
 
     def wake(self, waiters: Waiters) -> None:
         for task in waiters:
@@ -201,12 +238,20 @@ class Reactor:
                     except Exception as error:
                         logger.exception("a connection is closed after an unexpected error")
                         self.soon(watcher.fail, repr(error))
-            for _ in range(min(len(self._steps), BURST)):
-                step, arguments = self._steps.popleft()
-                try:
-                    step(*arguments)
-                except Exception:
-                    logger.exception("a step of a connection has failed")
+            if self._steps:
+                self._run_steps()
+
+    def _run_steps(self) -> None:
+        steps, self._is_stepping = self._steps, True
+        for _ in range(2 * BURST):
+            step, arguments = steps.popleft()
+            try:
+                step(*arguments)
+            except Exception:
+                logger.exception("a step of a connection has failed")
+            if not steps:
+                break
+        self._is_stepping, self._ready = False, None
 
     def _interrupt(self) -> None:
         if self._is_asleep:

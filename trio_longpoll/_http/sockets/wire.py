@@ -217,6 +217,8 @@ class Wire:
 
     def is_quiet(self) -> bool:
         """Whether there is nothing to read, not even the end of the stream."""
+        if self._events == EVENT_READ and self.reactor.is_known_quiet(self._number):
+            return True
         try:
             self._socket.recv(1, socket.MSG_PEEK)
         except OSError as error:

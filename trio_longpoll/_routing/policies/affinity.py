@@ -75,7 +75,7 @@ class ModelAffinity:
     def choose(self, candidates: Sequence[Candidate], context: RoutingContext) -> Candidate | None:
         if context.model is not None:
             holders = group_among(candidates, "models", context.model)
-            if chosen := choose_free(self._then, holders, context):
+            if holders and (chosen := choose_free(self._then, holders, context)):
                 return chosen
         return self._then.choose(candidates, context)
 

@@ -33,7 +33,7 @@ def score(key: int, name: str, weight: float) -> float:
 
 
 def in_rank(candidates: Iterable[Candidate], key: int) -> list[Candidate]:
-    """What ``Rings.in_rank`` gives, for candidates that have no index."""
+    """What ``Rings.free_in_rank`` gives, for candidates that have no index."""
 
     def remoteness(each: Candidate) -> float:
         return _remoteness(_point(key % RINGS, each.replica.id) - key) / each.weight
@@ -60,7 +60,7 @@ class Rings:
             place = bisect_left(points, _point(number, candidate.replica.id))
             del points[place], owners[place]
 
-    def in_rank(self, key: int, heaviest: float) -> Iterator[Candidate]:
+    def free_in_rank(self, key: int, heaviest: float) -> Iterator[Candidate]:
         number = key % RINGS
         if number not in self._rings:
             by_point = {_point(number, each.replica.id): each for each in self._candidates}
@@ -71,11 +71,13 @@ class Rings:
         held: list[tuple[float, int]] = []
         start = bisect_left(points, key)
         for place in range(start - len(points), start):
-            if not held and owners[place].weight == heaviest:
-                yield owners[place]
+            if not (each := owners[place]).available:
+                continue
+            if not held and each.weight == heaviest:
+                yield each
                 continue
             remoteness = _remoteness(points[place] - key)
-            heappush(held, (remoteness / owners[place].weight, place))
+            heappush(held, (remoteness / each.weight, place))
             while held and held[0][0] <= remoteness / heaviest:
                 yield owners[heappop(held)[1]]
         while held:

@@ -133,10 +133,9 @@ def free_among(candidates: Sequence[Candidate]) -> Sequence[Candidate]:
 
 def free_in_rank(candidates: Sequence[Candidate], key: int) -> Iterable[Candidate]:
     """Those with a free slot, in their rank for a key."""
-    free = free_among(candidates)
-    if type(candidates) is not Roster or len(free) ** 2 <= len(candidates):
-        return in_rank(free, key)
-    return (each for each in candidates.rings.in_rank(key, candidates.heaviest) if each.available)
+    if type(candidates) is Roster and len(candidates.free) ** 2 > len(candidates.by_id):
+        return candidates.rings.free_in_rank(key, candidates.heaviest)
+    return in_rank(free_among(candidates), key)
 
 
 def named_among(candidates: Sequence[Candidate], ids: Sequence[str]) -> list[Candidate]:

@@ -5,6 +5,7 @@ import os
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from functools import partial
+from typing import Protocol
 
 from ..._core.tasks.nursery import open_hidden_nursery
 from ..._files import Document, FollowedFile, parse
@@ -30,8 +31,12 @@ async def open_access(path: str | os.PathLike[str]) -> AsyncIterator[Access]:
     file = SecretsFile(path, "access file", "tokens", read_grants)
     access = Access(await file.start())
     async with open_hidden_nursery() as nursery:
-        nursery.start_soon(file.follow, access.replace, logger, name="follow the access file")
+        nursery.start_soon(file.follow, access, logger, name="follow the access file")
         yield access
+
+
+class Holder(Protocol):
+    def replace(self, tables: Document, /) -> None: ...
 
 
 class SecretsFile:
@@ -57,9 +62,9 @@ class SecretsFile:
         except ValueError as error:
             raise ValueError(f"{self._name}: {error}") from None
 
-    async def follow(self, replace: Callable[[Document], object], log: logging.Logger) -> None:
+    async def follow(self, holder: Holder, log: logging.Logger) -> None:
         def take(tables: Document) -> None:
-            replace(tables)
+            holder.replace(tables)
             log.info("read the %s again", self._name)
 
         def complain(problem: str) -> None:

@@ -16,7 +16,6 @@ import openai
 import pytest
 import trio
 from prometheus_client.parser import text_string_to_metric_families
-from trio_util import periodic
 
 from tests.cli.running import open_serve
 from tests.support.llama import engine_command, write_model
@@ -108,9 +107,8 @@ async def test_two_tenants_get_the_right_model_through_a_kill_and_a_rolling_rest
 
     async def until(is_true):
         with trio.fail_after(60):
-            async for _ in periodic(0.05):
-                if is_true():
-                    break
+            while not is_true():  # noqa: ASYNC110  (what it waits for is in other processes)
+                await trio.sleep(0.05)
 
     def lines():
         return [json.loads(each) for each in log.read_text().split("\n")[:-1] if each[0] == "{"]

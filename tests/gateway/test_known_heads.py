@@ -7,7 +7,7 @@ from tests.support.serving import read_until
 from trio_longpoll._http.machines.client import Client
 from trio_longpoll._http.machines.server import Connection
 
-from .rig import echo, in_turn, open_rig, read_all, read_response, request
+from .rig import chunked, echo, in_turn, open_rig, read_all, read_response, request
 
 pytestmark = pytest.mark.usefixtures("network")
 
@@ -85,3 +85,23 @@ async def test_a_head_that_was_refused_is_refused_each_time():
     async with open_rig(echo, api_keys=["right"]) as rig:
         for key, status in [("right", 200), ("wrong", 401)] * 2:
             assert (await rig.call(headers=[f"Authorization: Bearer {key}"])).status == status
+
+
+@pytest.mark.parametrize("size", [1, 2, 5, 9, 14, 1000])
+async def test_chunks_that_are_passed_on_unparsed_make_the_same_body_however_they_are_cut(size):
+    parts = [b"data: 1\n\n", b"4\r\nab\n\n\r\n", b"x", b"3\r\nab\n", b"\n", b"0\r\n\r\n"] * 2
+
+    async def stream(exchange):
+        wire = exchange.connection.wire
+        wire.write(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n")
+        for chunk in [*map(chunked, parts), b"0\r\nTrailer: 3\r\n\r\n"]:
+            head, content = chunk.split(b"\n", 1)  # A part may look like a chunk by itself.
+            for piece in (
+                [chunk] if size == 1000 else [head + b"\n", content[:size], content[size:]]
+            ):
+                await trio.sleep(0.01)
+                wire.write(piece)
+        await exchange.wait_gone()
+
+    async with open_rig(stream) as rig:
+        assert (await rig.call()).body == b"".join(parts)

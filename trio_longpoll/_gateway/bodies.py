@@ -52,7 +52,7 @@ class Gathering:
 
     def assign_to(self, owner: Hashable) -> None:
         if not self.budget.assign(self._claim, owner):
-            detail = f"other bodies for this model fill its share of {_BUDGET}"
+            detail = f"other bodies of this tenant or model fill their share of {_BUDGET}"
             raise GatewayError(503, "overloaded", detail)
 
     def drop(self) -> None:

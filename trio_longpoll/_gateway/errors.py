@@ -2,6 +2,7 @@
 
 import math
 import random
+import traceback
 
 import trio
 
@@ -62,6 +63,16 @@ class GatewayError(Exception):
             self.status, str(self), headers, code=self.code, request_id=request_id.decode()
         )
         return problem.headers, problem.body
+
+
+def as_gateway_error(error: Exception) -> GatewayError:
+    """A fault of the gateway's own costs one request its answer, and nothing else."""
+    if isinstance(error, GatewayError):
+        return error
+    # Not its message, which may quote the request.
+    where = "".join(traceback.format_tb(error.__traceback__)[-3:])
+    private = f"{type(error).__name__} in\n{where}"
+    return GatewayError(500, "internal", "the gateway failed", private=private)
 
 
 def new_request_id() -> bytes:

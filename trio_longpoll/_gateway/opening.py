@@ -297,9 +297,11 @@ def open_to_anyone(doing: str, what: str) -> ValueError:
 def _find_model_services(paths: Routes) -> dict[str, bytes]:
     """The services of model servers, and what comes before ``/v1/`` in each one's paths.
 
-    If some routes have ``/v1`` in them, the others are for something else, such as a web site.
+    If a route has all of ``/v1``, those with none of it are for something else, such as a site.
     """
-    routes = [each for each in paths.longest_first if b"/v1/" in each[0]] or paths.longest_first
+    routes = paths.longest_first
+    if any(prefix == b"/v1/" for prefix, _ in routes):
+        routes = [each for each in routes if b"/v1/" in each[0]]
     return {service: prefix.partition(b"/v1/")[0].rstrip(b"/") for prefix, service in routes}
 
 

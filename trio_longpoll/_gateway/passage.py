@@ -3,6 +3,7 @@
 import json
 import logging
 from collections import Counter
+from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import Any
 
@@ -10,13 +11,13 @@ import attrs
 from msgspec.structs import replace
 
 from .._http.budget import BodyBudget
-from .._http.machines.server import Request
+from .._http.machines.server import Request, ignore
 from .._http.messages.heads import Headers, header_lines
 from .._http.messages.origins import readable_by
 from .._routing.calls import tracing
 from .._routing.calls.call import CallSpec
 from .bodies import SMALL_BYTES, Gathering, take_part, too_large
-from .errors import GatewayError, new_request_id
+from .errors import GatewayError, as_gateway_error, new_request_id
 from .headers import HeaderRules
 from .keys import Keys, Tenant
 from .plan import Plan
@@ -47,7 +48,7 @@ class Passage:
 
     __slots__ = (
         *("_admitted", "_began_at", "_gathering", "_shared", "_trace", "body", "id_line", "plan"),
-        *("replica", "request", "sent_bytes", "has_events", "status", "waited"),
+        *("replica", "request", "sent_bytes", "has_events", "has_news", "status", "waited"),
     )
 
     plan: Plan
@@ -67,6 +68,8 @@ class Passage:
         #: For the log: the replica that was tried last, and what the caller has been sent.
         self.replica: str | None = None
         self.status = self.sent_bytes = 0
+        #: Tells whether some whole lines of a stream have anything that ``pass_on`` must see.
+        self.has_news: Callable[[bytes], object] | None = None
 
     def begin(self, plan: Plan) -> None:
         self.plan, request = plan, self.request
@@ -102,12 +105,14 @@ class Passage:
             return
         try:
             self._gathering.add(take_part(self.request))
-            if self.request.body_received:
+            if not self.request.body_received:
+                self._gathering.assign_to(self.plan.spec.tenant)  # Its model is not known yet.
+            else:
                 self.body = bytes(self._gathering.data)
                 self._gathering.data.clear()
                 self.route()
-        except GatewayError as error:
-            self.end(error)
+        except Exception as error:
+            self.end(as_gateway_error(error))
 
     def _time_out(self) -> None:
         seconds = self._shared.settings.request_timeout
@@ -148,6 +153,7 @@ class Passage:
     def end(self, error: GatewayError | None = None) -> None:
         """Answer with an error, if there is one and it is not too late. Then count and log."""
         request, shared, code = self.request, self._shared, None
+        request.on_change = ignore  # The caller may yet leave, while the last of this is sent.
         if self._gathering is not None:
             self.drop_body()
         if self._admitted is not None:

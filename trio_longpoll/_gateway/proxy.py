@@ -9,7 +9,7 @@ from .._http.machines.server import Head, Request
 from .._http.messages.origins import permission, preflight_method
 from .._routing.calls.call import CallSpec
 from .._routing.router import Router, door_of
-from .errors import GatewayError, new_request_id
+from .errors import GatewayError, as_gateway_error, new_request_id
 from .headers import count_down_max_forwards, offers_websocket, stated_patience
 from .models.passage import ModelPassage, plan_for_models
 from .models.service import ModelService
@@ -57,8 +57,8 @@ class Proxy:
                 plan = head.notes = self._plan(head, passage)
             if plan is not None:
                 passage.begin(plan)
-        except GatewayError as error:
-            passage.end(error)
+        except Exception as error:
+            passage.end(as_gateway_error(error))
 
     def _is_for_models(self, path: bytes) -> bool:
         try:

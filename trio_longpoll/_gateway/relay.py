@@ -10,6 +10,7 @@ response, and ``stall_timeout`` while a body moves, in either direction.
 """
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Protocol
 
@@ -28,7 +29,7 @@ from .._http.messages.heads import (
     status_line,
 )
 from .._http.pool import Connection
-from .._http.sockets.wire import PIECE
+from .._http.sockets.wire import PIECE, Wire
 from .._routing.calls.call import CallSpec
 from .._routing.errors import NoReplicaError, ReplicaBusyError
 from .._routing.replicas.attempt import Attempt
@@ -36,7 +37,7 @@ from .._routing.transport import Reply
 from ..transports.http._messages import parsed_headers
 from ..transports.http._transport import HTTPConnection
 from .bodies import REPLAY_BYTES, Upload
-from .errors import ROUTING_ERRORS, GatewayError, from_routing
+from .errors import ROUTING_ERRORS, GatewayError, as_gateway_error, from_routing
 from .headers import HeaderRules, response_lines
 from .plan import Plan
 from .settings import GatewaySettings
@@ -55,8 +56,10 @@ class Passage(Protocol):
     id_line: bytes
     replica: str | None
     status: int
+    sent_bytes: int
     has_events: bool
     waited: float
+    has_news: Callable[[bytes], object] | None
 
     def has_another_way(self) -> bool: ...
     def route(self) -> None: ...
@@ -123,7 +126,7 @@ class Relay:
             if not (isinstance(error, NoReplicaError) and self._goes_another_way()):
                 self._end(from_routing(error))
         except Exception as error:  # The policy's, which also ends the gateway.
-            self._end(GatewayError(500, "internal", "the gateway failed", private=repr(error)))
+            self._end(as_gateway_error(error))
         else:
             if attempt is not None:
                 self._send(attempt)
@@ -136,8 +139,8 @@ class Relay:
             self._door.leave(self._call, error=NoReplicaError())
             try:
                 self._passage.route()
-            except GatewayError as error:
-                self._passage.end(error)
+            except Exception as error:
+                self._passage.end(as_gateway_error(error))
         return goes
 
     def _send(self, attempt: Attempt) -> None:
@@ -316,6 +319,8 @@ class Relay:
         if self._upload is not None and connection.status < 300:
             self._upload.awaits_continue = False
         connection.on_change = self._pass_body_on
+        if request.is_chunked and self._upload is None:
+            connection.on_chunk = partial(self._pass_chunk_on, request.connection.wire)
         if not connection.chunks:
             request.send()
         self._note_movement()
@@ -326,26 +331,36 @@ class Relay:
         connection, request, attempt = self._answer, self._request, self._call.attempt
         if connection is None or attempt is None:
             return
-        wire = request.connection.wire
-        if not wire.is_backed_up:
-            data = connection.take_body()
-            if attempt.verdict is None and (data or connection.body_received):
+        wire, is_last = request.connection.wire, connection.body_received
+        if not wire.is_backed_up and ((data := connection.take_body()) or is_last):
+            if attempt.verdict is None:
                 self._door.first_chunk(attempt, self._reactor.clock() - attempt.started_at)
-            self._passage.pass_on(data, connection.body_received)
-            if connection.body_received:
+            self._passage.pass_on(data, is_last)
+            if is_last:
                 self._end(last=data)
                 return
-            if data:
-                self._moved_at = self._reactor.now
-                request.send(data)
-                if wire.is_backed_up:
-                    self._set_timer()
+            self._moved_at = self._reactor.now
+            request.send(data)
+            if wire.is_backed_up:
+                self._set_timer()
         if connection.error is not None and not connection.chunks:
             error = attempt.member.connection.explain(connection.error)
             self._door.failed(self._call, attempt, error, True)
             self._end(from_routing(error))
         elif self._upload is not None:
             self._pass_upload_on()
+
+    def _pass_chunk_on(self, wire: Wire, chunk: bytes, size: int) -> bool:
+        """Pass on a token as the bytes that came, which saves a third of what it costs."""
+        passage = self._passage
+        if wire.is_backed_up or (passage.has_news is not None and passage.has_news(chunk)):
+            return False
+        passage.sent_bytes += size
+        self._moved_at = self._reactor.now
+        wire.write(chunk)
+        if wire.is_backed_up:
+            self._set_timer()
+        return True
 
     # Time
 

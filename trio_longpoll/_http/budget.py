@@ -29,6 +29,7 @@ class Claim:
     rank: float = 0
     held: int = 0
     owner: Hashable = None
+    assigned: int = 0
     #: The length that it waits to grow to, and what tells it that it has. None if it never waited.
     wanted: int = 0
     granted: trio.Event | None = None
@@ -61,20 +62,28 @@ class BodyBudget:
         return claim.granted
 
     def assign(self, claim: Claim, owner: Hashable) -> bool:
-        """Say whose a whole body is. False if the owner has its share, which spares some room."""
+        """Say whose a body is, so far. False if the owner has its share, which spares some room."""
+        self._unassign(claim)
         if claim.held:
             if self._by_owner[owner] > 3 * (self.limit - self.held):
                 return False
-            claim.owner = owner
+            claim.owner, claim.assigned = owner, claim.held
             self._by_owner[owner] += claim.held
         return True
+
+    def _unassign(self, claim: Claim) -> None:
+        if claim.assigned:
+            self._by_owner[claim.owner] -= claim.assigned
+            if not self._by_owner[claim.owner]:
+                del self._by_owner[claim.owner]
+            claim.assigned = 0
 
     def release(self, claim: Claim) -> None:
         """End a claim, whether or not it waits, and pass its room on."""
         if claim.granted is not None and not claim.granted.is_set():
             self.waiting.remove(claim)
         self.overdrawn.discard(claim)
-        self._by_owner -= Counter({claim.owner: claim.held})
+        self._unassign(claim)
         self.held -= claim.held
         claim.held = 0
         while self.waiting and self._charge(self.waiting[0], self.waiting[0].wanted):

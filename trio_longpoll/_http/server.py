@@ -95,6 +95,7 @@ class HTTPServer:
 
     def start_soon(self, work: Callable[..., Awaitable[object]], *arguments: object) -> None:
         """Start a task for a request. Like the connections, it gets the grace at the end."""
+        self.reactor.has_work_for_tasks = True
         self._context.copy().run(self._nursery.start_soon, work, *arguments)
 
     async def run(self) -> None:

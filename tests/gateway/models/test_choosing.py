@@ -106,7 +106,7 @@ async def test_a_name_that_none_lists_is_passed_on_only_while_all_serve_the_same
             await rig.add(id, echo, serves=["file.gguf"])
         await trio.sleep(0.1)
         assert (await rig.post(CHAT, {"model": "gpt"})).json == {"model": "gpt"}
-        await rig.add("c", echo, serves=503)  # One that is starting changes nothing yet.
+        await rig.add("c", echo, serves=503)  # One that is starting changes nothing for this name.
         assert (await rig.post(CHAT, {"model": "gpt"})).status == 200
         rig.serves["c"] = ["other"]
         await trio.sleep(2)

@@ -2,44 +2,19 @@
 
 import json
 import logging
-from contextlib import asynccontextmanager
 
 import pytest
 import trio
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.gateway.rig import echo, hang, open_rig, read_all, read_response, request
+from tests.gateway.models.conftest import KEYS, LAB, SHOP
+from tests.gateway.rig import hang, read_all, read_response, request
 from trio_longpoll._gateway.keys import read_keys
 from trio_longpoll._gateway.models import usage
 
 pytestmark = pytest.mark.usefixtures("network")
 
 CHAT = "/v1/chat/completions"
-KEYS = """
-[shop]
-key = "sk-shop"
-models = ["small"]
-[lab]
-key = "sk-lab"
-paths = ["/slots", "/_gateway"]
-"""
-SHOP, LAB = "Authorization: Bearer sk-shop", "X-Api-Key: sk-lab"
-
-
-@pytest.fixture
-def fleet(tmp_path, autojump_clock):
-    @asynccontextmanager
-    async def open_fleet(handler=echo, more="", **options):
-        file.write_text(KEYS + more)
-        autojump_clock.autojump_threshold = 0.02  # The file is read on a thread.
-        async with open_rig(openai=True, keys=file, **options) as rig:
-            for id in "large", "small":
-                await rig.add(id, handler, models=[id])
-            rig.file = file
-            yield rig
-
-    file = tmp_path / "keys.toml"
-    return open_fleet
 
 
 async def samples(rig):

@@ -30,7 +30,7 @@ _RUNS_MODEL = {
     name: names is _RUNNING for names in (_RUNNING, _PREPARING) for name in names.encode().split()
 }
 
-_match_version = re.compile(rb"/(?:v[12]/)?(.*)/", re.DOTALL).fullmatch
+_match_version = re.compile(rb"(?:.*?/v[12])?/(.*)/", re.DOTALL).fullmatch
 _match_stored = re.compile(
     rb"(responses|conversations|files|batches|messages/batches)(?:/([^/]+)(/.*)?)?", re.DOTALL
 ).fullmatch
@@ -49,7 +49,7 @@ _ANTHROPIC_ERRORS = {
 class Route(NamedTuple):
     """What a method and a path ask for. Every key may call any kind but "other"."""
 
-    kind: Literal["inference", "models", "stored", "list", "health", "other"]
+    kind: Literal["inference", "models", "stored", "list", "open", "other"]
     #: For a stored thing: its collection, such as "files", and its id unless it is being made.
     collection: str = ""
     id: str = ""
@@ -57,20 +57,29 @@ class Route(NamedTuple):
     is_the_thing: bool = False
     #: Whether the tokens that its response counts were used by it.
     runs_model: bool = False
+    is_anthropics: bool = False
 
 
 def find_route(method: str, path: bytes) -> Route:
     """Judge a path that has been read loosely, and has a slash at each end."""
-    name = match[1] if (match := _match_version(path)) else b""
+    name = b"" if (match := _match_version(path)) is None else match[1]
+    name = path.strip(b"/") if path.strip(b"/") in _RUNS_MODEL else name
     reads = method in ("GET", "HEAD")
     if method == "POST" and name in _RUNS_MODEL:
         makes = name == b"responses"
-        return Route("inference", "responses" if makes else "", "", makes, _RUNS_MODEL[name])
+        return Route(
+            "inference",
+            "responses" if makes else "",
+            "",
+            makes,
+            _RUNS_MODEL[name],
+            name.startswith(b"messages"),
+        )
     if method == "GET" and name == b"realtime":
         return Route("inference")
     if reads and name == b"health":
-        return Route("health")
-    if reads and (name == b"models" or path.startswith(b"/v1/models/")):
+        return Route("open")
+    if reads and (name == b"models" or b"/v1/models/" in path):
         return Route("models")
     if stored := _match_stored(name):
         collection, id = stored[1].decode(), (stored[2] or b"").decode("latin-1")

@@ -51,8 +51,10 @@ class Catalog:
         self._listed_at: dict[str, float] = {}
         self._described_at = -math.inf
         self._is_surveyed = self._has_unasked = self._differ = False
-        #: A model of the replicas, if they have all said that they serve the same.
-        self._common: str | None = None
+        #: The replicas' models, if all have said that they serve the same; and the other names that
+        #: those have answered to.
+        self._common: frozenset[str] = frozenset()
+        self._stood_in_for: set[str] = set()
 
     async def run(self, task_status: trio.TaskStatus[None]) -> None:
         """Ask the replicas, until cancelled."""
@@ -131,7 +133,7 @@ class Catalog:
 
     # Routing
 
-    def resolve(self, name: str) -> tuple[str, str]:
+    def resolve(self, name: str, allowed: frozenset[str] | None = None) -> tuple[str, str]:
         """The model that a request is to name, and the one that it is routed by.
 
         That may be one that has no replica now. The request then waits for one, or gets a 503.
@@ -150,8 +152,15 @@ class Catalog:
             is_down = any(name in models for models in self._models.values() if models)
             if is_down or table.clock() < self._listed_at[name] + RESTART_SECONDS:
                 return name, name
-        elif self._common is not None:
-            return name, self._common
+        elif any(name in models for models in table.aliases.values()):
+            return name, name
+        # A replica that is starting may have this model, unless the name was in use before it came.
+        elif (common := self._common & (allowed or self._common)) and (
+            name in self._stood_in_for or not self._has_unasked
+        ):
+            if len(self._stood_in_for) < KEPT_NAMES and len(name) < 200:
+                self._stood_in_for.add(name)
+            return name, min(common)
         if self._has_unasked:
             return name, name
         raise unknown_model(name)
@@ -177,10 +186,8 @@ class Catalog:
         self._is_surveyed, self._has_unasked = True, None in kinds
         known = [each for each in kinds if each]
         self._differ = len(known) > 1
-        # A replica that is starting does not end what held before it came.
-        is_sure = self._common is not None or not self._has_unasked
         is_stated = any(member.replica.models for member in self._models)
-        self._common = min(known[0]) if len(known) == 1 and is_sure and not is_stated else None
+        self._common = known[0] if len(known) == 1 and not is_stated else frozenset()
 
     # Describing
 

@@ -17,7 +17,7 @@ import trio
 
 from ..._core.errors import AuthError, LongPollError
 from ..._core.history import STORED
-from ..._core.source import Source
+from ..._core.source import Source, backend_of
 from ..._core.state.batch import Batch
 from ..._core.tasks.alarm import Alarm
 from ..._core.tasks.backoff import Backoff
@@ -78,8 +78,8 @@ class Owners:
             while (note := self.notes.get(id)) is None or note.owner != owner:
                 await self._changed.wait()
             return
-        if not self._is_loaded:
-            raise GatewayError(503, "no_state", "the gateway cannot yet tell whose this is")
+        if not self._is_loaded or backend_of(self._source).hub.freshness.reason is not None:
+            raise GatewayError(503, "no_state", "the gateway cannot tell now whose this is")
         raise GatewayError(404, "not_found", f"nothing is stored as {id[:200]!r} for this key")
 
     def _change(self, id: str, note: Note | None) -> None:

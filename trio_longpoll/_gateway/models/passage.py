@@ -9,10 +9,10 @@ from urllib.parse import unquote
 import attrs
 import msgspec
 
-from ..._http.machines.server import Head, Request
+from ..._http.machines.server import Head, Request, ignore
 from ..._http.messages.heads import Headers
 from ..._routing.calls.call import CallSpec, Where
-from ..errors import GatewayError, new_request_id
+from ..errors import GatewayError, as_gateway_error, new_request_id
 from ..keys import Tenant
 from ..passage import Passage, Shared
 from ..paths import read_loosely
@@ -20,8 +20,8 @@ from . import reading
 from .apis import JSON, Route, encode_error, find_route, is_anthropics
 from .catalog import unknown_model
 from .reading import Fields
-from .service import ModelService
-from .usage import OTHER, OVERLAP, find_counts, tokens_of
+from .service import Asking, ModelService
+from .usage import OTHER, OVERLAP, find_counts, may_have_counts, tokens_of
 
 #: The largest JSON body that is read for its model, which images make large; and form, for audio.
 MAX_JSON_BYTES, MAX_FORM_BYTES = 32 * 2**20, 128 * 2**20
@@ -66,19 +66,27 @@ def plan_for_models(
     """Raises GatewayError if the request's key may not call its path."""
     path = read_loosely(head.path)
     route = find_route(head.method, path.removeprefix(service.base))
+    if head.upgrade is not None and route.kind == "list":  # A WebSocket's frames can name anything.
+        route = Route("other" if service.has_tenants else "open")
     allowed = tenant.rights.models if tenant else None
     # A file of requests can name any model, so it would get round a key's list of them.
     is_batch = route.collection == "batches" and not route.id and head.method == "POST"
-    is_special = route.kind == "other" or (is_batch and allowed is not None)
+    # An engine may read an oddly spelt prefix as one of its own routes.
+    is_odd = path.removeprefix(service.base).find(b"/v1/") > 0 and not head.path.startswith(
+        path[:-1]
+    )
+    is_special = route.kind == "other" or is_odd or (is_batch and allowed is not None)
     if is_special and tenant and not path.startswith(tenant.rights.paths):
         detail = "this key may not call this path; an operator can add it to the key's `paths`"
         raise GatewayError(403, "forbidden_path", detail)
     kind = (head.named.get(b"content-type") or b"").lower()
     body_kind: Literal["json", "form", None] = None
-    if head.method == "POST" and not kind.startswith(b"multipart/"):
+    if route.collection == "files":
+        pass  # An upload is passed on as it comes.
+    elif head.method == "POST" and not kind.startswith(b"multipart/"):
         # llama.cpp reads JSON whatever its label, and ``curl -d`` labels it as a form.
         is_json = not kind or b"json" in kind or b"urlencoded" in kind
-        body_kind = "json" if is_json or route.kind != "other" else None
+        body_kind = "json" if is_json or route.kind in ("inference", "stored") else None
     elif head.method == "POST" and route.kind == "inference":
         body_kind = "form"
     names_a_batch = route.collection.endswith("batches")  # It comes to name its files of results.
@@ -122,6 +130,9 @@ class ModelPassage(Passage):
         body, fields, in_form = self.body or b"", None, None
         if own.body_kind == "json":
             fields = reading.read_json(body)
+            # An engine might read in it what the gateway could not: another's thing, or a model.
+            if fields is None and body and own.service.has_tenants and own.route.kind != "other":
+                raise GatewayError(400, "bad_request", "the body must be JSON, and not compressed")
         elif own.body_kind == "form":
             in_form = reading.find_model_in_form(self.request.head.named[b"content-type"], body)
         elif own.route.kind == "models" and own.service.catalog.names():
@@ -137,7 +148,8 @@ class ModelPassage(Passage):
 
     def _route_by_model(self, own: ModelPlan, fields: Fields, in_form: slice | None) -> None:
         head, body, given = self.request.head, self.body, self.plan.spec
-        named = fields.model or (fields.requests and reading.model_of_batch(fields.requests))
+        is_batch = own.route.collection == "messages/batches"
+        named = reading.model_of_batch(fields.requests) if is_batch else fields.model
         if body is not None and in_form is not None:
             named = body[in_form].decode(errors="replace")
         target, model, where = head.target, None, self._where() if self._holders else None
@@ -153,7 +165,7 @@ class ModelPassage(Passage):
             elif in_form is not None:
                 body = body[: in_form.start] + to_name.encode() + body[in_form.stop :]
             else:
-                body = reading.with_model_in_json(body, to_name)
+                body = reading.with_model_in_json(body, to_name, is_batch)
         elif own.route.kind == "inference":
             self._check_unnamed(own)
         key, prefix = given.key, None
@@ -179,13 +191,14 @@ class ModelPassage(Passage):
 
     def _resolve(self, name: str) -> tuple[str, str]:
         """The model to name and the one to route by, which the stored things may narrow."""
-        service: ModelService = self.plan.of_models.service
+        own: ModelPlan = self.plan.of_models
+        service = own.service
         if not self._holders:
-            return service.catalog.resolve(name)
+            return service.catalog.resolve(name, own.allowed)
         members = filter(None, map(service.table.members.get, self._holders))
         offered = [member.models for member in members]
         aliased = [(each, each) for each in service.table.aliases.get(name, ())]
-        for to_name, model in aliased or [service.catalog.resolve(name)]:
+        for to_name, model in aliased or [service.catalog.resolve(name, own.allowed)]:
             if any(model in models or not models for models in offered):
                 return to_name, model
         detail = f"what this request refers to is stored on a replica that lacks {name[:200]!r}"
@@ -220,29 +233,31 @@ class ModelPassage(Passage):
         async def run() -> None:
             try:
                 await work()
-            except GatewayError as error:
-                self.end(error)
+            except Exception as error:
+                self.end(as_gateway_error(error))
             except BaseException:
                 self.end()
                 raise
 
         connection = self.request.connection
-        self.request.on_change, connection.deadline.action = lambda: None, None
+        self.request.on_change, connection.deadline.action = ignore, None
         connection.server.start_soon(run)
 
-    def _headers_to_ask_with(self) -> Headers:
-        """A gateway with no keys leaves them to the replicas."""
+    def _asking(self) -> Asking:
+        """How to ask replicas for this caller. A gateway with no keys leaves those to them."""
         names = [b"anthropic-version", b"anthropic-beta"]
         names += [] if self._shared.keys.required else [b"authorization", b"x-api-key"]
-        return [each for each in self.plan.headers if each[0] in names]
+        base, has_version, _ = self.request.head.path.partition(b"/v1/")
+        headers = [each for each in self.plan.headers if each[0] in names]
+        return Asking(base if has_version else self.plan.of_models.service.base, headers)
 
     async def _find_holders(self, references: list[tuple[str, str]]) -> None:
         own: ModelPlan = self.plan.of_models
         if len(references) > MAX_REFERENCES:
             detail = f"a request may refer to at most {MAX_REFERENCES} stored things"
             raise GatewayError(400, "bad_request", detail)
-        headers = self._headers_to_ask_with()
-        found = [await own.service.find_holders(*each, own.owner, headers) for each in references]
+        asking = self._asking()
+        found = [await own.service.find_holders(*each, own.owner, asking) for each in references]
         known = [each for each in found if each]
         self._holders = set.intersection(*known) if known else set()
         if known and not self._holders:
@@ -255,8 +270,8 @@ class ModelPassage(Passage):
 
     async def _list_things(self) -> None:
         own: ModelPlan = self.plan.of_models
-        query, headers = self.request.head.query, self._headers_to_ask_with()
-        page = await own.service.list_things(own.route.collection, query, own.owner, headers)
+        query, asking = self.request.head.query, self._asking()
+        page = await own.service.list_things(own.route.collection, query, own.owner, asking)
         self.answer(200, JSON, msgspec.json.encode(page))
 
     async def _describe_models(self) -> None:
@@ -284,10 +299,11 @@ class ModelPassage(Passage):
         self.sent_bytes += len(data)
         text = self._tail + data
         self._tail = text[-OVERLAP:]
-        if text.find(b'_tokens"') >= 0 or text.find(b'_n":') >= 0:  # It is quicker than ``in``.
+        if may_have_counts(text):
             self._counts.update(find_counts(text))  # Of each kind, the last is the true one.
         if self._read is not None:
             self._note_thing(self._read, data, is_last)
+        self.has_news = may_have_counts if self._read is None else bool
 
     def _note_thing(self, so_far: bytearray, data: bytes, is_last: bool) -> None:
         """Note the owner before the caller can learn the id. A stream's first event has it."""
@@ -297,11 +313,8 @@ class ModelPassage(Passage):
             return
         own: ModelPlan = self.plan.of_models
         self._read = None
-        try:
-            thing = msgspec.json.decode(event[1] if event else so_far, type=_Thing)
-        except ValueError:
-            return
-        if self.status < 300 and self.replica is not None:
+        thing = reading.read_thing(event[1] if event else so_far)
+        if thing is not None and self.status < 300 and self.replica is not None:
             add = partial(own.service.owners.add, owner=own.owner, replica=self.replica)
             add((thing.response or thing).id, collection=own.route.collection)
             add(thing.output_file_id, collection="files")
@@ -333,7 +346,7 @@ class ModelPassage(Passage):
         if self._first is not None:
             series.time_to_first_token.add(self._first)
         if self._counts and own.route.runs_model:
-            taken, given = tokens_of(self._counts)
+            taken, given = tokens_of(self._counts, own.route.is_anthropics)
             series.input_tokens += taken
             series.output_tokens += given
 
@@ -347,7 +360,9 @@ class ModelPassage(Passage):
         if (plan := self.request.head.notes) is not None:
             own: ModelPlan = plan.of_models
             has_counts = self._counts and own.route.runs_model
-            taken, given = tokens_of(self._counts) if has_counts else (None, None)
+            taken, given = (
+                tokens_of(self._counts, own.route.is_anthropics) if has_counts else (None, None)
+            )
             facts |= {
                 "tenant": own.label or None,
                 "model": self._named and self._label(own),
@@ -357,15 +372,6 @@ class ModelPassage(Passage):
                 "output_tokens": given,
             }
         return {name: value for name, value in facts.items() if value is not None}
-
-
-class _Thing(msgspec.Struct):
-    """A stored thing as a response describes it, or as the first event of a stream holds it."""
-
-    id: Any = None
-    output_file_id: Any = None
-    error_file_id: Any = None
-    response: "_Thing | None" = None
 
 
 #: Anthropic's API gives this for a model whose date is not known.

@@ -2,8 +2,9 @@
 
 import json
 import re
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any, TypeVar
 from urllib.parse import parse_qsl, urlencode
 
 import msgspec
@@ -11,6 +12,8 @@ from msgspec import Raw, Struct
 from python_multipart.multipart import MultipartParser, parse_options_header
 
 from ..errors import GatewayError
+
+T = TypeVar("T")
 
 #: How many messages, parts of a message, and token numbers count towards the prefix.
 MAX_ITEMS = 256
@@ -33,6 +36,9 @@ class Fields(Struct):
     messages: Any = None
     prompt: Any = None
     input: Any = None
+    items: Any = None
+    images: Any = None
+    mask: Any = None
     #: Stored things. In vLLM, ``request_id`` chooses the id of a response.
     previous_response_id: Any = None
     conversation: Any = None
@@ -43,6 +49,17 @@ class Fields(Struct):
     requests: Any = None
 
 
+class Thing(Struct):
+    """A stored thing as a response describes it, or as the first event of a stream holds it."""
+
+    id: Any = None
+    output_file_id: Any = None
+    error_file_id: Any = None
+    response: "Thing | None" = None
+
+
+_decode_members = msgspec.json.Decoder(dict[str, Raw]).decode
+_decode_thing = msgspec.json.Decoder(Thing).decode
 #: An escape can spell any name, and so can UTF-16.
 _escapes_a_letter = re.compile(rb"\\u00[5-7]").search
 _decode = msgspec.json.Decoder(Fields).decode
@@ -50,14 +67,22 @@ _decode = msgspec.json.Decoder(Fields).decode
 
 def read_json(body: bytes) -> Fields | None:
     """None if it is no JSON object."""
+    return _read(_decode, body)
+
+
+def read_thing(body: bytes | bytearray) -> Thing | None:
+    return _read(_decode_thing, body)
+
+
+def _read(decode: Callable[[Any], T], body: bytes | bytearray) -> T | None:
     try:
-        return _decode(body)
+        return decode(body)
     except (ValueError, RecursionError):
         pass
     # Engines take what Python's own reader takes: half an emoji, NaN, a byte order mark, UTF-16.
     try:
-        loose = json.loads(body, parse_constant=str)
-        return _decode(json.dumps(loose, ensure_ascii=False).encode(errors="replace"))
+        loose = json.loads(body, parse_constant=str, parse_float=str, parse_int=str)
+        return decode(json.dumps(loose, ensure_ascii=False).encode(errors="replace"))
     except (ValueError, RecursionError):
         return None
 
@@ -95,8 +120,18 @@ def _text_of(value: object) -> str:
         return value if isinstance(value, str) else ""
     if value and isinstance(value[0], int):
         return " ".join([str(each) for each in value[:MAX_TOKENS] if type(each) is int])
-    parts = (each.get("text") if isinstance(each, dict) else each for each in value[:MAX_ITEMS])
-    return "\n".join([part for part in parts if isinstance(part, str)])
+    return "\n".join(map(_text_of_part, value[:MAX_ITEMS]))
+
+
+def _text_of_part(part: object) -> str:
+    """An image or a file stands for itself by the end of its address or its data."""
+    if not isinstance(part, dict):
+        return part if isinstance(part, str) else ""
+    if isinstance(text := part.get("text"), str):
+        return text
+    values = [value for name, value in part.items() if name != "cache_control"]
+    values += [inner for value in values if isinstance(value, dict) for inner in value.values()]
+    return " ".join([each[-SHORT:] for each in values if isinstance(each, str)])
 
 
 def find_references(fields: Fields, body: bytes) -> list[tuple[str, str]]:
@@ -108,20 +143,22 @@ def find_references(fields: Fields, body: bytes) -> list[tuple[str, str]]:
         found.append(("conversations", talk.get("id") if isinstance(talk, dict) else talk))
         found.append(("files", fields.input_file_id))
     if body.find(b"file_id") >= 0 or body.find(b"\0") >= 0 or _escapes_a_letter(body):
-        found += [("files", id) for id in _file_ids(json.loads(body))]
+        places = [fields.messages, fields.input, fields.items, fields.prompt, fields.requests]
+        tools = _read(msgspec.json.decode, bytes(fields.tools))
+        found += [("files", id) for id in _file_ids([*places, fields.images, fields.mask, tools])]
     return found and [*dict.fromkeys(each for each in found if isinstance(each[1], str))]
 
 
-def _file_ids(document: object) -> Iterator[object]:
-    """Wherever they are, but for what a model's tools are given and give back."""
-    left = [document]
+def _file_ids(left: list[object]) -> Iterator[object]:
+    """At any depth, but for the arguments of the caller's own tools."""
     while left:
         if isinstance(value := left.pop(), list):
             left += value
-        elif isinstance(value, dict) and value.get("type") not in ("tool_use", "function"):
+        elif isinstance(value, dict):
             yield value.get("file_id")
             yield from ids if isinstance(ids := value.get("file_ids"), list) else ()
-            left += [inner for name, inner in value.items() if name != "metadata"]
+            own = "input" if value.get("type") == "tool_use" else "metadata"
+            left += [inner for name, inner in value.items() if name != own]
 
 
 def model_of_batch(requests: object) -> object:
@@ -135,18 +172,15 @@ def model_of_batch(requests: object) -> object:
     return models[0] if models else None
 
 
-def with_model_in_json(body: bytes, model: str) -> bytes:
+def with_model_in_json(body: bytes, model: str, is_batch: bool) -> bytes:
     """The same object with another model. The other values keep their bytes where they can."""
-    try:
-        fields: dict[str, Any] = msgspec.json.decode(body, type=dict[str, Raw])
-        if "model" in fields:
-            return msgspec.json.encode(fields | {"model": model})
-    except ValueError:
-        pass
+    if not is_batch:
+        with suppress(ValueError):
+            return msgspec.json.encode(_decode_members(body) | {"model": model})
     fields = json.loads(body)
-    for each in [fields] if "model" in fields else fields["requests"]:
-        if isinstance(each, dict) and isinstance(holder := each.get("params", each), dict):
-            holder["model"] = model
+    for each in fields["requests"] if is_batch else [{"params": fields}]:
+        if isinstance(each, dict) and isinstance(each.get("params"), dict):
+            each["params"]["model"] = model
     return json.dumps(fields).encode()
 
 

@@ -1,8 +1,8 @@
 """A service of model servers, and the questions that a gateway asks them on its own account."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, quote, urlencode
 
 import msgspec
@@ -10,6 +10,7 @@ import trio
 
 from ..._core.errors import LongPollError
 from ..._core.source import Source
+from ..._http.messages.heads import Headers
 from ..._routing.policies.affinity import ConsistentHash, ModelAffinity
 from ..._routing.policies.policy import Policy
 from ..._routing.policies.prefix import PrefixAffinity
@@ -31,6 +32,13 @@ PAGE = 100
 def policy_for_models(then: Policy | None = None) -> Policy:
     """A long prompt goes where most of it is cached. Else its key decides, in every gateway."""
     return ModelAffinity(then=PrefixAffinity(ConsistentHash(then=then)))
+
+
+class Asking(NamedTuple):
+    """What comes before ``/v1/`` in the path of a question, and its headers."""
+
+    base: bytes
+    headers: Headers
 
 
 class ModelService:
@@ -56,18 +64,20 @@ class ModelService:
         self.usage = Usage()
 
     async def _ask(
-        self, member: Member, path: str, headers: Iterable[tuple[bytes, bytes]] = ()
+        self, member: Member, path: str, asking: Asking | None = None
     ) -> tuple[int, Any]:
         """This takes no slot, so that it is answered however busy the replica is."""
+        base, headers = asking or Asking(self.base, ())
         if self._authorization is not None:
-            headers = (dict(headers) | {b"authorization": self._authorization}).items()
-        request = Request("GET", f"{self.base.decode()}/v1/{path}", headers)
+            headers = [*(dict(headers) | {b"authorization": self._authorization}).items()]
+        request = Request("GET", f"{quote(base, safe='/%')}/v1/{path}", headers)
         with trio.move_on_after(ASK_SECONDS):
             try:
                 if member.connection is not None:
                     response = (await member.connection.call(request)).value
+                    is_passing = response.status == 429 or 500 <= response.status != 501
                     if response.status != 200:
-                        return 503 if response.status in (429, 502, 504) else response.status, None
+                        return 503 if is_passing else response.status, None
                     return 200, msgspec.json.decode(response.body)
             except ValueError:
                 return 404, None
@@ -98,7 +108,7 @@ class ModelService:
         return note.replica if member is not None and member.pools else None
 
     async def find_holders(
-        self, collection: str, id: str, owner: str, headers: Iterable[tuple[bytes, bytes]]
+        self, collection: str, id: str, owner: str, asking: Asking
     ) -> set[str] | None:
         """The replicas that have a thing. None if no replica has it, which any of them can say.
 
@@ -108,8 +118,8 @@ class ModelService:
         await self.owners.check(id, owner)
         if (holder := self.known_holder(id, owner)) is not None:
             return {holder}
-        path = f"{collection}/{quote(id, safe='')}"
-        answers = await self._ask_all(partial(self._ask, path=path, headers=headers))
+        path = f"{collection}/{quote(id, safe='', errors='replace')}"
+        answers = await self._ask_all(partial(self._ask, path=path, asking=asking))
         holders = {member.replica.id for member, (status, _) in answers.items() if status == 200}
         if len(holders) == 1:
             self.owners.add(id, owner, collection, *holders)
@@ -118,11 +128,11 @@ class ModelService:
         return holders or None
 
     async def list_things(
-        self, collection: str, query: bytes, owner: str, headers: Iterable[tuple[bytes, bytes]]
+        self, collection: str, query: bytes, owner: str, asking: Asking
     ) -> dict[str, Any]:
         """A page of what this owner has on all the usable replicas, the newest first."""
         asked = dict(parse_qsl(query.decode("latin-1")))
-        cursor = "after_id" if b"anthropic-version" in dict(headers) else "after"
+        cursor = "after_id" if b"anthropic-version" in dict(asking.headers) else "after"
         after, before = asked.pop(cursor, None), asked.pop("before_id", None)
         if not (limit := asked.pop("limit", "10000" if cursor == "after" else "20")).isdecimal():
             raise GatewayError(400, "bad_request", "limit must be a whole number")
@@ -131,9 +141,10 @@ class ModelService:
         async def read_pages(member: Member) -> tuple[int, None]:
             where = {**asked, "limit": str(PAGE)}
             for _ in range(PAGE):
-                status, page = await self._ask(member, f"{collection}?{urlencode(where)}", headers)
-                data = page.get("data") if isinstance(page, dict) else None
-                found = [each for each in data or () if isinstance(each, dict) and "id" in each]
+                status, page = await self._ask(member, f"{collection}?{urlencode(where)}", asking)
+                has_list = isinstance(page, dict) and isinstance(page.get("data"), list)
+                data = page["data"] if has_list else []
+                found = [each for each in data if isinstance(each, dict) and "id" in each]
                 things.update((str(each["id"]), each) for each in found)
                 if not found or not page.get("has_more"):
                     break

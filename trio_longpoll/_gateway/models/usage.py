@@ -17,6 +17,7 @@ find_counts = re.compile(
     rb'"((?:prompt|completion|input|output|cache_(?:read|creation)_input)_tokens'
     rb'|(?:prompt|cache|predicted)_n)": ?(\d{1,12})\D'
 ).findall
+may_have_counts = re.compile(rb'_(?:tokens|n)":').search
 _USAGE = b"input_tokens cache_read_input_tokens cache_creation_input_tokens output_tokens".split()
 _TIMINGS = b"prompt_n cache_n predicted_n".split()
 #: Enough of one part to complete a count that goes on in the next.
@@ -45,12 +46,12 @@ class Usage(dict[tuple[str, str], Series]):
         return self.setdefault(labels, Series())
 
 
-def tokens_of(counts: dict[bytes, bytes]) -> tuple[int, int]:
+def tokens_of(counts: dict[bytes, bytes], is_anthropics: bool) -> tuple[int, int]:
     """The tokens in and out, by whichever API the counts are of.
 
     Anthropic's API, and the timings of llama.cpp, count what was cached apart from the rest.
     """
-    if b"prompt_tokens" in counts:
+    if b"prompt_tokens" in counts and not is_anthropics:  # There it is a tool's own argument.
         return int(counts[b"prompt_tokens"]), int(counts.get(b"completion_tokens", 0))
     *taken, given = _USAGE if b"output_tokens" in counts or b"input_tokens" in counts else _TIMINGS
     return sum(int(counts.get(each, 0)) for each in taken), int(counts.get(given, 0))

@@ -62,7 +62,17 @@ class Client:
     __slots__ = (
         *("_early_limit", "_fault", "_head_only", "_is_chunked", "_is_reusable", "_is_streamed"),
         *("_known", "_may_switch", "_parser", "_sends_more", "_so_far", "_unparsed", "_untaken"),
-        *("_whole_at", "body_received", "chunks", "endpoint", "error", "head", "headers"),
+        *(
+            "_whole_at",
+            "_is_between_lines",
+            "on_chunk",
+            "body_received",
+            "chunks",
+            "endpoint",
+            "error",
+            "head",
+            "headers",
+        ),
         *("interim", "is_last_request", "on_body", "on_change", "status", "wire"),
     )
 
@@ -72,6 +82,9 @@ class Client:
         self.endpoint = endpoint
         self.wire = Wire(reactor, self)
         self.on_change: Callable[[], object] | None = None
+        #: Offered a read that is just one chunk of whole lines, as a token's is, and its content's
+        #: size. If it takes that as it is, and says so, the chunk is not parsed.
+        self.on_chunk: Callable[[bytes, int], bool] | None = None
         #: The parts of the body that have come and are not yet taken. llhttp adds them itself.
         self.chunks: list[bytes] = []
         self.on_body = self.chunks.append
@@ -81,7 +94,7 @@ class Client:
         #: Set this if the request says "Connection: close", so that no other follows it.
         self.is_last_request = False
         self._parser: Any = self._new_parser()
-        self._is_chunked = self._sends_more = False
+        self._is_chunked = self._sends_more = self._is_between_lines = False
         self._so_far, self._fault = b"", ""
         #: Bytes since the last head or body, and bytes that no one has taken yet.
         self._unparsed = self._untaken = 0
@@ -191,7 +204,7 @@ class Client:
         # A close would wait in line behind a body that may never be read.
         is_cut = self._sends_more or self.wire.is_backed_up
         self.wire.close(cleanly=not is_cut, reset=is_cut)
-        self.on_change = None
+        self.on_change = self.on_chunk = None
         self._parser = None  # It refers back to this object.
 
     def fail(self, error: ConnectionFailedError | ResponseTooLargeError) -> None:
@@ -203,6 +216,10 @@ class Client:
     # From the wire
 
     def received(self, data: bytes) -> None:
+        if self._is_between_lines and self.on_chunk is not None and data.endswith(b"\n\r\n"):
+            size = len(data) - data.find(b"\n") - 3
+            if size and data.startswith(b"%x\r\n" % size) and self.on_chunk(data, size):
+                return
         if self.body_received and self.status != 101:  # No one has asked for this.
             self.ended()
             return
@@ -293,8 +310,9 @@ class Client:
                 return
         self._unparsed = 0 if len(self.chunks) > had else self._unparsed + len(data)
         self._untaken += len(data)
+        self._is_between_lines &= data.endswith(b"\n\r\n")
         if self.body_received:
-            self._unparsed = 0
+            self._unparsed, self._is_between_lines, self.on_chunk = 0, False, None
             if 0 <= self._whole_at < len(self.chunks):  # A body for HEAD, or a second response.
                 self._is_reusable = False
                 del self.chunks[self._whole_at :]
@@ -340,6 +358,12 @@ class Client:
             self.on_message_complete()
             if version == "1.1":  # With no length given, llhttp expects a body until the close.
                 self._is_reusable = b"close" not in (self.header(b"connection") or b"").lower()
+
+    def on_chunk_header(self) -> None:
+        self._is_between_lines = False
+
+    def on_chunk_complete(self) -> None:
+        self._is_between_lines = True
 
     def on_message_complete(self) -> None:
         if self.status and not self.body_received:

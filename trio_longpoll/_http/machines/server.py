@@ -41,7 +41,7 @@ _find_request_line = re.compile(rb"[!#$%&'*+\-.^_`|~0-9A-Za-z] [!-~]+ HTTP/1\.[0
 _match_url = re.compile(rb"[A-Za-z][A-Za-z0-9+.-]*://([^/#?]*)([^#?]*)[^?]*(.*)").match
 
 
-def _ignore() -> None:
+def ignore() -> None:
     pass
 
 
@@ -88,7 +88,7 @@ class Request:
         self.body_received = False
         #: Why the rest of the body cannot be read.
         self.refusal: Refusal | None = None
-        self.on_change: Callable[[], object] = _ignore
+        self.on_change: Callable[[], object] = ignore
         self.started = self.finished = self.is_gone = self.is_watched = False
         self._may_continue, self._unsent = True, b""
         self._framing: Literal["length", "no body", "chunks", "close"] = "length"
@@ -98,6 +98,11 @@ class Request:
         """Whether the caller holds its body back until it gets "100 Continue"."""
         expect = self.head.named.get(b"expect", b"")
         return self.head.version == "1.1" and expect.lower() == b"100-continue"
+
+    @property
+    def is_chunked(self) -> bool:
+        """Whether the response is, so that whole chunks may be written to the wire as they are."""
+        return self._framing == "chunks"
 
     def watch(self) -> None:
         """Find out if the caller leaves, even where that takes sending it something."""
@@ -157,9 +162,6 @@ class Request:
             self._unsent = b""
             if not is_last:
                 self.connection.note_half_close()
-        elif self._framing == "chunks" and not is_last and 0 < len(data) <= PIECE:
-            wire.write(b"%x\r\n%b\r\n" % (len(data), bytes(data)))
-            return
         if self._framing == "chunks":
             if data:
                 before, after = b"%b%x\r\n" % (before, len(data)), b"\r\n"
@@ -196,7 +198,7 @@ class Request:
     def break_off(self) -> None:
         """Close the connection of an unfinished response, by a reset if a close would end it."""
         if not self.finished:
-            self.on_change = _ignore
+            self.on_change = ignore
             self.connection.close(reset=self._framing == "close")
 
 
@@ -367,7 +369,7 @@ class Connection:
         self._state = "flushing"
         if self.wire.is_backed_up:
             return
-        request.on_change, self.deadline.action = _ignore, None
+        request.on_change, self.deadline.action = ignore, None
         if request.keep_alive:
             if self._held is not None:  # Its offer to switch was declined.
                 self._feed(self._take_held())
@@ -397,7 +399,7 @@ class Connection:
         if self._state != "closed":
             request, was_sent = self._request, self._state == "lingering" or cleanly
             self.wire.close(cleanly=cleanly, reset=reset)
-            on_change = _ignore if request is None else request.on_change
+            on_change = ignore if request is None else request.on_change
             self._let_go()
             if request is not None and not was_sent:
                 request.is_gone = True
@@ -406,7 +408,7 @@ class Connection:
     def _let_go(self) -> None:
         """Drop all that refers back to this object, so that it is freed at once."""
         for request in filter(None, (self._request, *self._ready)):
-            request.on_change = _ignore
+            request.on_change = ignore
         self._state, self._request, self._receiving, self._refusal = "closed", None, None, None
         self._ready.clear()
         self._timer.close()

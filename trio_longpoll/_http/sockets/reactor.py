@@ -29,7 +29,10 @@ logger = logging.getLogger("trio_longpoll.http")
 #: How many sockets, or other steps, are served before other tasks get a turn.
 BURST = 256
 
-BOTH = selectors.EVENT_READ | selectors.EVENT_WRITE
+#: While turns follow each other within this time, a turn lasts about as long, and waits for the
+#: sockets by itself. Waiting through trio costs as much as passing on a token. A turn that gives a
+#: task something to do ends at once.
+BUSY_SECONDS = 0.002
 
 #: The tasks that wait for one thing.
 Waiters: TypeAlias = list[trio.lowlevel.Task]
@@ -37,7 +40,10 @@ Waiters: TypeAlias = list[trio.lowlevel.Task]
 
 class Watcher(Protocol):
     def on_ready(self, events: int, /) -> None:
-        """Called again and again while its socket is ready, and at times when it is not."""
+        """Called again and again while its socket is ready, and at times when it is not.
+
+        With any ``events`` but ``EVENT_READ``, it may be writable as well as readable.
+        """
 
     def fail(self, reason: str, /) -> None:
         """Called if ``on_ready`` has raised."""
@@ -61,13 +67,13 @@ class Selector(selectors.DefaultSelector):
         except OSError as error:
             return not isinstance(error, BlockingIOError)
 
-    def ready(self) -> list[tuple[int, int]]:
-        """The number of each socket that is ready now, and its events."""
+    def ready(self, timeout: float = 0) -> list[tuple[int, int]]:
+        """The number of each socket that is ready, and its events."""
         if sys.platform == "linux" and isinstance(self, selectors.EpollSelector):
             # Asking epoll itself saves a tenth of what it costs to pass on a token.
-            found = self._selector.poll(0, len(self.get_map()))  # type: ignore[attr-defined]
-            return [each if each[1] == select.EPOLLIN else (each[0], BOTH) for each in found]
-        return [(key.fd, events) for key, events in self.select(0)]
+            found: list[tuple[int, int]] = self._selector.poll(timeout, BURST)  # type: ignore[attr-defined]
+            return found
+        return [(key.fd, events) for key, events in self.select(timeout)]
 
     async def wait(self) -> None:
         if hasattr(self, "fileno"):
@@ -109,7 +115,7 @@ class Reactor:
         self._leader: trio.lowlevel.Task | None = None
         self._followers: dict[trio.lowlevel.Task, None] = {}
         self._scope = trio.CancelScope()
-        self._is_asleep = False
+        self._is_asleep = self.has_work_for_tasks = False
 
     def watch(self, number: int, events: int, watcher: Watcher) -> None:
         """Say which events of a socket matter. That must be none before it is closed."""
@@ -161,10 +167,11 @@ class Reactor:
             if not self._is_stepping or self._selector is None:
                 return False
             self._ready = dict(self._selector.ready())
-        return number not in self._ready
+        return number not in self._ready and len(self._ready) < BURST
 
     def wake(self, waiters: Waiters) -> None:
         for task in waiters:
+            self.has_work_for_tasks = True
             if task in self._followers:
                 del self._followers[task]
                 trio.lowlevel.reschedule(task)
@@ -217,21 +224,31 @@ class Reactor:
                     await self._selector.wait()
                 else:
                     await trio.sleep_forever()
-                await self._take_turn()
+                self._take_turn()
         if self._scope.cancelled_caught:
-            await self._take_turn()  # First, since an answer may have come while we stood still.
+            # The sockets come first, since an answer may have come while we stood still.
+            for _ in range(len(self._watchers) // BURST):
+                if self._take_turn() > 0:
+                    break
+                await trio.lowlevel.cancel_shielded_checkpoint()
+            else:
+                self._take_turn()
             try:
                 self.timers.run(self.clock())
             except Exception:
                 logger.exception("a connection's timer has failed")
 
-    async def _take_turn(self) -> None:
-        self._is_asleep, self.now, watchers = False, self.clock(), self._watchers
-        ready = self._selector.ready() if watchers and self._selector is not None else []
-        for start in range(0, len(ready) or 1, BURST):
-            if start:
-                await trio.lowlevel.cancel_shielded_checkpoint()
-            for number, events in ready[start : start + BURST]:
+    def _take_turn(self) -> int:
+        """Serve the sockets that are ready, and go on for a moment if they keep coming.
+
+        Returns how many more it could have served.
+        """
+        watchers, selector, began = self._watchers, self._selector, self.clock()
+        is_busy = began - self.now < BUSY_SECONDS
+        self._is_asleep, self.has_work_for_tasks, self.now = False, False, began
+        ready, left = selector.ready() if watchers and selector else [], BURST
+        while True:
+            for number, events in ready:
                 if watcher := watchers.get(number):  # Else an earlier step has closed it.
                     try:
                         watcher.on_ready(events)
@@ -240,6 +257,12 @@ class Reactor:
                         self.soon(watcher.fail, repr(error))
             if self._steps:
                 self._run_steps()
+            left -= len(ready)
+            has_time = left > 0 and is_busy and self.now < began + BUSY_SECONDS
+            if not (has_time and ready and watchers) or self._steps or self.has_work_for_tasks:
+                return left
+            assert selector is not None
+            ready, self.now = selector.ready(BUSY_SECONDS / 2), self.clock()
 
     def _run_steps(self) -> None:
         steps, self._is_stepping = self._steps, True

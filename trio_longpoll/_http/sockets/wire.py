@@ -164,10 +164,10 @@ class Wire:
             self._watch()
 
     def on_ready(self, events: int) -> None:
-        if events & self._events & EVENT_WRITE and self.machine is not None:
+        if events != EVENT_READ and self._events & EVENT_WRITE and self.machine is not None:
             self._flush()
             self.machine.wrote()
-        if not events & self._events & EVENT_READ or self.machine is None:
+        if not self._events & EVENT_READ or self.machine is None:
             return
         try:
             data = self._socket.recv(PIECE)

@@ -92,6 +92,8 @@ class Traffic:
     options: dict = attrs.Factory(dict)
     #: If set, each call is made by one of so many tenants.
     tenants: int = 0
+    #: How many times as long as the others' its requests take.
+    cost: float = 1
 
 
 class Transport(dict):
@@ -158,9 +160,11 @@ async def ordinary(
 
     async def offer(kind):
         for until, load in kind.loads:
-            while (at := trio.current_time() + draw.expovariate(load * capacity)) < until:
+            while (
+                at := trio.current_time() + draw.expovariate(load * capacity / kind.cost)
+            ) < until:
                 await trio.sleep_until(at)
-                cost, stop_after = COSTS[costs](draw), math.inf
+                cost, stop_after = kind.cost * COSTS[costs](draw), math.inf
                 if draw.random() < kind.stop:
                     stop_after = draw.random() * cost * (seconds + stream_seconds)
                 way, patience = draw.choice(ways), draw.choice(kind.patience)
@@ -193,6 +197,7 @@ async def ordinary(
             "capacity": sum(each[3] for each in done) / (capacity * (end - start)),
             "calls": len(answered) / len(calls),
             "refused": sum(each[2] == "refused" for each in calls),
+            "p50": milliseconds(waits, 0.5)[0],
             "p99": milliseconds(waits, 0.99)[0],
             "ejections": sum(each.ejections for each in statistics),
         }

@@ -97,6 +97,16 @@ def test_a_quiet_tenant_is_answered_promptly_beside_a_flood(stated, patience):
     assert flooding["capacity"] + late["capacity"] > 0.9
 
 
+@pytest.mark.parametrize("routers", [1, 2])
+def test_a_flood_of_costly_requests_is_held_back_and_still_fills_the_replicas(routers):
+    flood = {"loads": [(3, 1e-9), (20, 1.9)], "patience": [3], "cost": 10}
+    quiet = {"loads": [(20, 0.08)], "patience": [10], "tenants": 7}
+    case = {"replicas": 3, "server": {"workers": 4}, "seconds": 0.05, "routers": routers}
+    (_, flooding), (always, late) = run([(3, 20), (8, 20)], flood, quiet, **case)
+    assert always["calls"] == 1 and always["p99"] < 3000 and late["p50"] < 1000
+    assert flooding["capacity"] + late["capacity"] > 0.85
+
+
 @pytest.mark.parametrize(("replicas", "load"), [(2, 1.3), (2, 3), (20, 2)])
 def test_a_quiet_tenant_is_not_the_one_to_find_out_that_a_server_still_sheds(replicas, load):
     until = 4 + 16 // replicas

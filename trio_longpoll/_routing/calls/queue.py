@@ -117,7 +117,7 @@ class Queue:
         lane.running += 1
         pool.in_flight += 1
         pool.started += 1
-        if 4 * lane.running <= 3 * pool.in_flight:
+        if 2 * lane.running <= pool.in_flight:
             member.shared_at = now
         if now > member.reported.stale_at:
             table.refresh(member, now)

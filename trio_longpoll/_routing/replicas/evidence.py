@@ -16,6 +16,9 @@ from . import ejection, outages
 from .attempt import Attempt, Outcome
 from .health import Run
 from .history import Verdict, sheds_by_load
+from .limit import Times
+from .member import Member
+from .pool import Pool
 from .speed import DECAY, ENOUGH, JITTER
 from .table import Table
 
@@ -156,23 +159,49 @@ def _count(
 
 def _learn_limit(table: Table, attempt: Attempt, seconds: float, now: float) -> None:
     member, limit, taken = attempt.member, attempt.member.limit, attempt.member.slots.taken
-    limit.answered(seconds, attempt.ahead, attempt.started_at)
+    is_of_a_flood = 2 * attempt.lane.running + len(attempt.lane) > attempt.pool.in_flight
+    limit.answered(seconds, attempt.ahead, attempt.started_at, is_of_a_flood)
     if taken + 1 > limit.calls:
-        limit.keep(max(attempt.pool.short_at, member.shared_at))
+        limit.keep(max(attempt.pool.short_at, member.shared_at if is_of_a_flood else -inf))
     limit.adjust(taken, member.streams, member.replica.max_ongoing_requests, now)
-    # The router's queue can be fair, and the replica's own is not.
-    if now < member.shared_at + DECAY and 4 * attempt.lane.running > 3 * attempt.pool.in_flight:
-        limit.shared(taken, member.streams, now)
+    if is_of_a_flood and limit.target:
+        _watch_flood(table, attempt, seconds, now)
     # One such answer may be luck: another call may have ended while this one was on its way.
     member.slots.proven += (attempt.ahead + 1 > member.slots.proven) / ENOUGH
     table.apply_limit(member)
 
 
+def _watch_flood(table: Table, attempt: Attempt, seconds: float, now: float) -> None:
+    """Take over the queue that one tenant has built up in the replicas, if others need them too.
+
+    The router's queue can be fair, and a replica's own is not.
+    """
+    pool = _pool_of_peers(attempt)
+    if pool.flooder != attempt.tenant:
+        pool.flooder, pool.flood = attempt.tenant, Times()
+    pool.flood.add(seconds, attempt.ahead, ENOUGH)
+    is_shared, taken = now < attempt.member.shared_at + DECAY, attempt.member.slots.taken
+    if is_shared and pool.flood.shows_a_queue(attempt.ahead, taken):
+        pool.limit = attempt.member.limit
+        for peer in _members_of(table, pool):
+            peer.limit.share(pool.flood, peer.slots.taken, peer.streams, now)
+            table.apply_limit(peer)
+
+
 def _limit_peers(table: Table, attempt: Attempt, now: float) -> None:
-    pool = next((p for p in attempt.member.pools if p.history is attempt.history), attempt.pool)
+    pool = _pool_of_peers(attempt)
     if pool.limit is None or pool.limit is attempt.member.limit or pool.limit.calls == inf:
         pool.limit = attempt.member.limit
-        for peer in table.members.values():
-            if pool in peer.pools:
-                peer.limit.follow(pool.limit, peer.slots.taken, peer.streams, now)
-                table.apply_limit(peer)
+        for peer in _members_of(table, pool):
+            peer.limit.follow(pool.limit, peer.slots.taken, peer.streams, now)
+            table.apply_limit(peer)
+
+
+def _pool_of_peers(attempt: Attempt) -> Pool:
+    if attempt.history is attempt.pool.history:
+        return attempt.pool
+    return next((p for p in attempt.member.pools if p.history is attempt.history), attempt.pool)
+
+
+def _members_of(table: Table, pool: Pool) -> list[Member]:
+    return [member for member in table.members.values() if pool in member.pools]

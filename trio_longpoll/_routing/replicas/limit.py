@@ -36,8 +36,43 @@ SHARE_OF_PATIENCE = 1 / 3
 
 
 @attrs.define(eq=False)
+class Times:
+    """Some reply times, as logarithms: those of late, and those with no queue."""
+
+    count: int = 0
+    recent: float = 0.0
+    #: The answers that had the fewest calls ahead of them, the newest first among equals.
+    calmest: list[tuple[int, int, float]] = attrs.Factory(list)
+
+    def add(self, seconds: float, ahead: int, memory: int = REPLIES) -> float:
+        time = log(seconds + JITTER)
+        self.count += 1
+        self.recent += (time - self.recent) / min(self.count, memory)
+        if self.count <= ENOUGH or ahead <= self.calmest[-1][0]:
+            insort(self.calmest, (ahead, -self.count, time))
+            del self.calmest[ENOUGH:]
+        return time
+
+    def shows_a_queue(self, ahead: int, taken: int) -> bool:
+        """Whether a call that is sent now will take several times as long, for those ahead of it.
+
+        An answer tells of the queue that its call found, which may have grown since.
+        """
+        most, slowdown = 2 * NOTICEABLE, exp(self.recent - self.calm())
+        has_filled = taken >= most * (self.calmest[0][0] + 1)
+        return has_filled and slowdown > NOTICEABLE and slowdown * taken > most * (ahead + 1)
+
+    def calm(self) -> float:
+        """The reply time with no queue. If replies vary, this errs on the high side."""
+        if not (times := [time for _, _, time in self.calmest]):
+            return log(JITTER)
+        mean = fmean(times)
+        return mean + sqrt(fmean([(time - mean) ** 2 for time in times]) / len(times))
+
+
+@attrs.define(eq=False)
 class Limit:
-    """The learned limit of one replica. Mean times are geometric, and are kept as logarithms."""
+    """The learned limit of one replica. Mean times are geometric."""
 
     calls: float = inf
     #: The calls that were given up since its last answer. It may still be working on them.
@@ -48,13 +83,11 @@ class Limit:
     lapses_at: float = inf
     is_timed: bool = False
     patience: float = 0.0
-    _answers: int = 0
+    #: It is zero while one tenant floods the replica: then there is to be no queue in it at all.
+    target: float = inf
+    _times: Times = attrs.Factory(Times)
     _answered_at: float = -inf
     _lost_at: float = -inf
-    _recent: float = 0.0
-    #: The answers that had the fewest calls ahead of them, the newest first among equals.
-    _calmest: list[tuple[int, int, float]] = attrs.Factory(list)
-    target: float = inf
     _round: list[float] = attrs.Factory(list)
     _round_began_at: float = -inf
 
@@ -62,23 +95,19 @@ class Limit:
         """The limit, less the calls that were given up, which may still be in its own queue."""
         return max(self.calls - self.abandoned, min(self.calls, streams + 1))
 
-    def answered(self, seconds: float, ahead: int, started_at: float) -> None:
-        time = log(seconds + JITTER)
-        self._answers, self._answered_at = self._answers + 1, started_at + seconds
-        self._recent += (time - self._recent) / min(self._answers, REPLIES)
-        if self._answers <= ENOUGH or ahead <= self._calmest[-1][0]:
-            insort(self._calmest, (ahead, -self._answers, time))
-            del self._calmest[ENOUGH:]
-        self.abandoned = 0
+    def answered(self, seconds: float, ahead: int, started_at: float, is_of_a_flood: bool) -> None:
+        self.abandoned, self._answered_at = 0, started_at + seconds
         self.lost_share = self.lost_share * (1 - 1 / REPLIES) if self.lost_share > JITTER else 0.0
-        if self.calls < inf and started_at >= self._round_began_at:
-            self._round.append(time)
+        if self.target or is_of_a_flood:  # Other tenants' requests may cost far less, or more.
+            time = self._times.add(seconds, ahead)
+            if self.calls < inf and started_at >= self._round_began_at:
+                self._round.append(time)
 
     def adjust(self, taken: int, streams: int, capacity: int, now: float) -> None:
         """End the round if it is complete, with a cut or with growth."""
         if len(self._round) < max(ENOUGH / 2, self.calls - streams):
             return
-        time, calm = fmean(self._round), self._calm()
+        time, calm = fmean(self._round), self._times.calm()
         if exp(time) > max(self.target, NOTICEABLE * exp(calm)):
             self._cut(taken, streams, time, now)
             return
@@ -91,7 +120,7 @@ class Limit:
     def keep(self, needed_at: float) -> None:
         """Have the limit last for a while after a time at which it was needed."""
         if self.calls < inf:
-            until = needed_at + DECAY + self.patience + exp(self._recent)
+            until = needed_at + DECAY + self.patience + exp(self._times.recent)
             self.lapses_at = until if self.lapses_at == inf else max(self.lapses_at, until)
 
     def lift(self) -> None:
@@ -104,7 +133,7 @@ class Limit:
 
         Returns whether it has cut the limit because the replica has been seen to queue.
         """
-        calm = self._calm()
+        calm, recent, has_answered = self._times.calm(), self._times.recent, self._times.count > 0
         # What passes for calm may have been other routers' queue, so silence leaves no margin.
         if seconds < (1 if now - self._answered_at > patience else NOTICEABLE) * exp(calm):
             return False
@@ -112,15 +141,15 @@ class Limit:
         if self.abandoned and not outwaited and now - self._lost_at < seconds / REPLIES:
             return False
         self.abandoned += 1
-        is_telling = outwaited and exp(self._recent) > SHARE_OF_PATIENCE * patience
+        is_telling = outwaited and exp(recent) > SHARE_OF_PATIENCE * patience
         self.lost_share += (1 - self.lost_share) / (ENOUGH / 2 if is_telling else REPLIES)
         self.patience, self._lost_at = patience, now
         self.keep(now)
         # Before its first answers, the callers who leave early are all that there is to see.
-        answers_no_one = self.abandoned >= (ENOUGH if self._answers else max(ENOUGH, taken))
-        time = max(log(seconds), self._recent)
-        slowdown = exp((time if is_telling else self._recent) - calm)
-        is_queueing = self._answers > 0 and self.lost_share * slowdown > NOTICEABLE
+        answers_no_one = self.abandoned >= (ENOUGH if has_answered else max(ENOUGH, taken))
+        time = max(log(seconds), recent)
+        slowdown = exp((time if is_telling else recent) - calm)
+        is_queueing = has_answered and self.lost_share * slowdown > NOTICEABLE
         if now - seconds >= self._round_began_at and (answers_no_one or is_queueing):
             self.target = min(self.target, SHARE_OF_PATIENCE * patience)
             # Cut twice as deep as usual, since it may first have abandoned calls to get through.
@@ -135,25 +164,18 @@ class Limit:
             self.calls = max(taken + 1, peer.calls)
             self.keep(now)
             self._begin_round(now)
-            if taken > streams and exp(self._recent) > self.target:
-                self._cut(taken, streams, self._recent, now)
+            if taken > streams and exp(self._times.recent) > self.target:
+                self._cut(taken, streams, self._times.recent, now)
 
-    def shared(self, taken: int, streams: int, now: float) -> None:
-        """Take in that one tenant has most of its slots, while another needs it too."""
-        if self.target and exp(self._recent - self._calm()) > 2 * NOTICEABLE:
-            self.target = 0
-            self._cut(taken, streams, self._recent, now)
-
-    def _calm(self) -> float:
-        """Its reply time when it is not queueing. If replies vary, this errs on the high side."""
-        if not (times := [time for _, _, time in self._calmest]):
-            return log(JITTER)
-        mean = fmean(times)
-        return mean + sqrt(fmean([(time - mean) ** 2 for time in times]) / len(times))
+    def share(self, flood: Times, taken: int, streams: int, now: float) -> None:
+        """Begin because one tenant, whose times these are, fills a queue that others need too."""
+        if self.target:
+            self.target, self._times = 0, attrs.evolve(flood, calmest=flood.calmest.copy())
+            self._cut(taken, streams, flood.recent, now)
 
     def _cut(self, taken: int, streams: int, time: float, now: float) -> None:
         """Of the calls that wait for an answer, keep about those that it is working on."""
-        working = min(exp(self._calm() - time), 1 / NOTICEABLE)
+        working = min(exp(self._times.calm() - time), 1 / NOTICEABLE)
         self.calls = streams + max(1, (min(self.calls, taken) - streams) * working)
         self.keep(now)
         self._begin_round(now)

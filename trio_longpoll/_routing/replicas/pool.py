@@ -9,7 +9,7 @@ from ..policies.roster import Roster
 from ..replica import Replica
 from .history import History
 from .leavers import Leavers
-from .limit import Limit
+from .limit import Limit, Times
 
 #: Stands for every model that no replica lists. Only those that list none can serve it.
 UNLISTED = ""
@@ -36,6 +36,9 @@ class Pool:
     busiest: Any = None
     #: The limit of the last replica that was seen to queue.
     limit: Limit | None = None
+    #: The tenant that last held most of its slots, and that tenant's reply times since.
+    flooder: str | None = None
+    flood: Times = attrs.Factory(Times)
     #: When a call last went without a slot: it was turned away, or its caller left.
     short_at: float = -math.inf
     in_flight: int = 0

@@ -26,8 +26,8 @@ from .replica import check_service
 from .replicas.table import Table
 from .router import Router
 from .settings import RouterOptions, Settings
+from .tasks.callback_runner import CallbackRunner
 from .tasks.driver import Driver
-from .tasks.owner import Owner
 from .tasks.streams import Streams
 from .transport import StreamingTransport, Transport
 
@@ -110,7 +110,7 @@ async def open_router(
     chooser = default if policy is None else check_policy(policy, "policy")
 
     failure, alarm = Failures(), Alarm()
-    owner = Owner(failure.fail)
+    owner = CallbackRunner(failure.fail)
     table = Table(service, settings, trio.lowlevel.current_clock().current_time, alarm.ring_at)
     door = Door(Queue(Placement(table, chooser, policy is None, failure.fail)))
     driver = Driver(door)

@@ -15,10 +15,10 @@ from .errors import BackPressureError
 from .replica import Replica
 from .statistics import ReplicaStatistics, RouterStatistics
 from .tasks.broadcast import broadcast
+from .tasks.callback_runner import CallbackRunner
 from .tasks.chunks import Chunks
 from .tasks.driver import Driver
 from .tasks.nesting import latest_call
-from .tasks.owner import Owner
 from .tasks.pending import PendingCall
 from .tasks.reservation import reserve
 from .tasks.streams import Feeding, Streams
@@ -49,7 +49,7 @@ class Router(Generic[RequestT, ResponseT, ChunkT]):
         self,
         driver: Driver,
         streams: Streams,
-        owner: Owner,
+        owner: CallbackRunner,
         nursery: trio.Nursery,
         membership: trio.Event,
     ) -> None:

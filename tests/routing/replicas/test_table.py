@@ -1,4 +1,4 @@
-"""Records, the table and the roster, with no clock."""
+"""Records, the table and the members, with no clock."""
 
 import math
 

@@ -13,9 +13,9 @@ import attrs
 
 from ..errors import NoReplicaError, ReplicaUnavailableError
 from ..policies.balancing import least_loaded
+from ..policies.candidates import free_among
 from ..policies.hashing import digest, score
 from ..policies.policy import Candidate, Policy
-from ..policies.roster import free_among
 from ..replicas.history import History
 from ..replicas.member import Member
 from ..replicas.pool import Pool
@@ -166,9 +166,9 @@ class Placement:
     def _eligible(self, call: Call, pool: Pool) -> tuple[int, Sequence[Candidate]]:
         """The best members of a pool that a call may use, and how good those are."""
         where = call.spec.where
-        for rank, roster in (GOOD, pool.healthy), (UNHEALTHY, pool.unhealthy):
+        for rank, members in (GOOD, pool.healthy), (UNHEALTHY, pool.unhealthy):
             try:
-                found = roster if where is None else [c for c in roster if where(c.replica)]
+                found = members if where is None else [c for c in members if where(c.replica)]
             except Exception as error:
                 call.error = error
                 break

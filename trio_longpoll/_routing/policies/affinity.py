@@ -5,9 +5,9 @@ from typing import final
 
 from ..._core.arguments import check_number, check_text
 from .balancing import PowerOfTwoChoices
+from .candidates import Field, free_among, free_in_rank, group_among
 from .hashing import digest
 from .policy import Candidate, Policy, RoutingContext, check_policy
-from .roster import Field, free_among, free_in_rank, group_among
 
 #: A call leaves the replica that it prefers once that has this many times its share of the load,
 #: and this many calls more. More slack keeps more calls with their cache, and lets a hot key queue

@@ -5,8 +5,8 @@ from math import floor, inf
 from random import choices, random
 from typing import Any, final
 
+from .candidates import CandidateSet, free_among, heaviest_among
 from .policy import Candidate, RoutingContext
-from .roster import Roster, free_among, heaviest_among
 
 #: Up to this many free replicas are all compared. Of so few, a sample of two too often holds only
 #: bad choices, and looking at all costs little more.
@@ -38,7 +38,7 @@ class PowerOfTwoChoices:
     """
 
     def choose(self, candidates: Sequence[Candidate], context: RoutingContext) -> Candidate | None:
-        if type(candidates) is Roster:
+        if type(candidates) is CandidateSet:
             best: Candidate | None = least_loaded(candidates.free, candidates.heaviest)
             return best
         # Only a router's own candidates know their speed, and a policy may be shown others.
@@ -127,7 +127,7 @@ class RoundRobin:
 
     def choose(self, candidates: Sequence[Candidate], context: RoutingContext) -> Candidate | None:
         key: object
-        if type(candidates) is Roster:
+        if type(candidates) is CandidateSet:
             turns, key = candidates.turns, self
         else:
             turns, key = self._turns, hash(tuple(each.replica.id for each in candidates))

@@ -13,8 +13,8 @@ from collections.abc import Iterator, Sequence
 from typing import final
 
 from .affinity import LOAD_FACTOR, choose_free, is_overloaded, or_default
+from .candidates import named_among
 from .policy import Candidate, Policy, RoutingContext
-from .roster import named_among
 
 #: Blocks are this many characters long, or the text before them divided by this if that is more. So
 #: a megabyte has fewer than 300.

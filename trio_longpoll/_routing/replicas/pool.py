@@ -5,7 +5,7 @@ from typing import Any
 
 import attrs
 
-from ..policies.roster import Roster
+from ..policies.candidates import CandidateSet
 from ..replica import Replica
 from .history import History
 from .leavers import Leavers
@@ -25,11 +25,11 @@ class Pool:
     #: None does not narrow it.
     model: str | None = None
     version: str | None = None
-    healthy: Roster = attrs.Factory(Roster)
+    healthy: CandidateSet = attrs.Factory(CandidateSet)
     #: Those that fail their own health check, which get calls only if there is no other.
-    unhealthy: Roster = attrs.Factory(Roster)
+    unhealthy: CandidateSet = attrs.Factory(CandidateSet)
     #: Whichever of those two calls go to now.
-    candidates: Roster = attrs.Factory(lambda self: self.healthy, takes_self=True)
+    candidates: CandidateSet = attrs.Factory(lambda self: self.healthy, takes_self=True)
     history: History = attrs.Factory(History)
     leavers: Leavers = attrs.Factory(Leavers)
     #: The lane that held most slots when last seen, while a replica sheds. It is the queue's.
@@ -52,7 +52,7 @@ class Pool:
         has_model = self.model is None or self.model in models or not models
         return has_model and self.version in (None, version)
 
-    def roster_for(self, replica: Replica) -> Roster:
+    def candidates_like(self, replica: Replica) -> CandidateSet:
         return self.healthy if replica.unhealthy is None else self.unhealthy
 
     def choose_candidates(self) -> None:

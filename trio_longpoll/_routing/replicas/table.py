@@ -350,20 +350,20 @@ class Table:
 def _join(member: Member, pool: Pool) -> None:
     if pool.admits(member.models, member.version):
         member.pools.append(pool)
-        pool.roster_for(member.replica).put(member)
+        pool.candidates_like(member.replica).put(member)
         pool.choose_candidates()
 
 
 def _leave_pools(member: Member) -> None:
     for pool in member.pools:
-        pool.roster_for(member.replica).remove(member)
+        pool.candidates_like(member.replica).remove(member)
         pool.choose_candidates()
     member.pools = []
 
 
 def _note_availability(member: Member) -> None:
     for pool in member.pools:
-        pool.roster_for(member.replica).put(member)
+        pool.candidates_like(member.replica).put(member)
 
 
 def _identity(replica: Replica) -> tuple[str, str]:

@@ -10,9 +10,9 @@ from ..callbacks import check_callback
 from ..calls.call import Call
 from ..errors import CallCancelledError
 from ..replica import Replica
+from .callback_runner import CallbackRunner
 from .driver import Driver
 from .nesting import latest_call, mark_as_inner
-from .owner import Owner
 
 Response_co = TypeVar("Response_co", covariant=True)
 
@@ -31,7 +31,7 @@ class PendingCall(Generic[Response_co]):
         driver: Driver,
         call: Call,
         deadline: float,
-        owner: Owner,
+        owner: CallbackRunner,
         nursery: trio.Nursery,
     ) -> None:
         self._owner = owner

@@ -32,7 +32,7 @@ class Bag:
                 self.places[last] = place
 
 
-class Roster(Sequence[Candidate]):
+class CandidateSet(Sequence[Candidate]):
     """The live sequence that policies are given. Records and weights must not change in it."""
 
     __slots__ = (
@@ -50,7 +50,7 @@ class Roster(Sequence[Candidate]):
     def __init__(self) -> None:
         self._all = Bag()
         self._free = Bag()
-        self._groups: dict[Field, dict[str, Roster]] = {}
+        self._groups: dict[Field, dict[str, CandidateSet]] = {}
         self._weights: Counter[float] = Counter()
         self.free = self._free.items
         self.by_id: dict[str, Candidate] = {}
@@ -121,37 +121,37 @@ class Roster(Sequence[Candidate]):
         groups = self._groups[field]
         for value in _values(candidate, field):
             if value not in groups:
-                groups[value] = Roster()
+                groups[value] = CandidateSet()
             groups[value].put(candidate)
 
 
 def free_among(candidates: Sequence[Candidate]) -> Sequence[Candidate]:
-    if type(candidates) is Roster:
+    if type(candidates) is CandidateSet:
         return candidates.free
     return [candidate for candidate in candidates if candidate.available]
 
 
 def free_in_rank(candidates: Sequence[Candidate], key: int) -> Iterable[Candidate]:
     """Those with a free slot, in their rank for a key."""
-    if type(candidates) is Roster and len(candidates.free) ** 2 > len(candidates.by_id):
+    if type(candidates) is CandidateSet and len(candidates.free) ** 2 > len(candidates.by_id):
         return candidates.rings.free_in_rank(key, candidates.heaviest)
     return in_rank(free_among(candidates), key)
 
 
 def named_among(candidates: Sequence[Candidate], ids: Sequence[str]) -> list[Candidate]:
-    if type(candidates) is Roster:
+    if type(candidates) is CandidateSet:
         return [candidates.by_id[id] for id in ids if id in candidates.by_id]
     return [candidate for candidate in candidates if candidate.replica.id in ids]
 
 
 def heaviest_among(candidates: Sequence[Candidate]) -> float:
-    if type(candidates) is Roster:
+    if type(candidates) is CandidateSet:
         return candidates.heaviest
     return max((candidate.weight for candidate in candidates), default=0.0)
 
 
 def group_among(candidates: Sequence[Candidate], field: Field, value: str) -> Sequence[Candidate]:
-    if type(candidates) is Roster:
+    if type(candidates) is CandidateSet:
         return candidates.group(field, value)
     return [candidate for candidate in candidates if value in _values(candidate, field)]
 

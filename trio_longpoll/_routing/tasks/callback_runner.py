@@ -11,7 +11,7 @@ import trio
 from ..callbacks import not_synchronous
 
 
-class Owner:
+class CallbackRunner:
     """Runs callbacks one at a time and in order. Each that it accepts runs exactly once."""
 
     task: trio.lowlevel.Task

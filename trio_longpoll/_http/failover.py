@@ -80,7 +80,7 @@ class Turn:
 
 
 class Failover(Generic[Peer]):
-    """Owns the choice of the peer that is asked first.
+    """Chooses the peer that is asked first.
 
     Args:
         peers: In order of preference. Errors name them by ``str``.

@@ -96,7 +96,7 @@ class RouterStatistics:
 
 @attrs.define
 class Buckets:
-    """Owns the counts behind a :class:`Histogram`."""
+    """The counts behind a :class:`Histogram`."""
 
     counts: list[int] = attrs.Factory(lambda: [0] * (len(BOUNDS) + 1))
     sum: float = 0.0
@@ -114,7 +114,7 @@ class Buckets:
 
 @attrs.define
 class Totals:
-    """Owns the running counts behind :class:`RouterStatistics`."""
+    """The running counts behind :class:`RouterStatistics`."""
 
     calls: int = 0
     failures: int = 0

@@ -11,7 +11,7 @@ KEYS_A_STEP = 8
 
 
 class Log:
-    """Owns, for each key of a change set, when it last changed and when it entered.
+    """Records, for each key of a change set, when it last changed and when it entered.
 
     The keys of a *first load*, which fills an empty change set, have no entries of their own. They
     share one position and one tick until they change.

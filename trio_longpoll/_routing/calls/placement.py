@@ -190,7 +190,7 @@ class Placement:
         pool, split = self.pool_of(call), table.split
         if call.spec.only is None and self._eligible(call, pool)[1]:
             return "the policy chose none of them", f" ({self.policy!r})"
-        members = [m for m in table.members.values() if Pool(pool.model).admits(m.models, None)]
+        members = [m for m in table.members.values() if Pool(pool.model).admits(m)]
         if not members:
             return "none has the model", f" {call.spec.model!r}"
         if split and not any(split.get(m.replica.version or "") for m in members):

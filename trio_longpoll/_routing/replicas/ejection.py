@@ -53,9 +53,7 @@ def judge(table: Table, attempt: Attempt, run: Run, how: str, silent: bool, now:
 def readmit_surplus(table: Table, now: float) -> None:
     """End the oldest ejections, if the loss of other replicas has made them too large a share."""
     for member in list(table.ejected):
-        pools = [
-            pool for pool in table.pools.values() if pool.admits(member.models, member.version)
-        ]
+        pools = [pool for pool in table.pools.values() if pool.admits(member)]
         if any(_has_too_many(table, pool, 0) for pool in pools):
             _readmit(table, member, now)
 
@@ -70,9 +68,7 @@ def _eject(table: Table, member: Member, rule: Ejection, reason: str, now: float
     if not member.listed or member in table.ejected:
         return
     for pool in table.pools.values():
-        if pool.admits(member.models, member.version) and _has_too_many(
-            table, pool, 1, member in pool.healthy
-        ):
+        if pool.admits(member) and _has_too_many(table, pool, 1, member in pool.healthy):
             return
     if member.kept_until is not None:
         table.drop(member, f"it is no longer listed, and {reason}")
@@ -89,7 +85,7 @@ def _eject(table: Table, member: Member, rule: Ejection, reason: str, now: float
 
 def _has_too_many(table: Table, pool: Pool, more_ejected: int, fewer_usable: int = 0) -> bool:
     rule = table.settings.ejection
-    ejected = more_ejected + sum(pool.admits(each.models, each.version) for each in table.ejected)
+    ejected = more_ejected + sum(pool.admits(each) for each in table.ejected)
     return rule is None or ejected > rule.max_share * (ejected + len(pool.healthy) - fewer_usable)
 
 

@@ -19,7 +19,7 @@ TOGETHER = 0.002
 
 @attrs.define(eq=False)
 class Load:
-    """Owns the last queue length that one replica reported, and when to ask for another."""
+    """The last queue length that one replica reported, and when to ask for another."""
 
     queue_length: int | None = None
     #: How much of the queue length came from other routers.

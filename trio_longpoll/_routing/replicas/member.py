@@ -105,10 +105,6 @@ class Member:
         return self.replica.models or self.learned_models
 
     @property
-    def version(self) -> str | None:
-        return self.replica.version
-
-    @property
     def reachable(self) -> bool:
         return self.listed and self.health.outage is None and self.connection is not None
 

@@ -1,7 +1,7 @@
 """A pool: the replicas that can do the same work."""
 
 import math
-from typing import Any
+from typing import Any, Protocol
 
 import attrs
 
@@ -13,6 +13,13 @@ from .limit import Limit, Times
 
 #: Stands for every model that no replica lists. Only those that list none can serve it.
 UNLISTED = ""
+
+
+class Listed(Protocol):
+    replica: Replica
+
+    @property
+    def models(self) -> tuple[str, ...]: ...
 
 
 @attrs.define(eq=False)
@@ -47,10 +54,10 @@ class Pool:
     #: The moving average of how long a slot is held, as seen while calls wait.
     held_seconds: float = 0.0
 
-    def admits(self, models: tuple[str, ...], version: str | None) -> bool:
-        """Whether a replica belongs in it. One that lists no models may serve any."""
-        has_model = self.model is None or self.model in models or not models
-        return has_model and self.version in (None, version)
+    def admits(self, member: Listed) -> bool:
+        """A replica that lists no models may serve any."""
+        has_model = self.model is None or self.model in member.models or not member.models
+        return has_model and self.version in (None, member.replica.version)
 
     def candidates_like(self, replica: Replica) -> CandidateSet:
         return self.healthy if replica.unhealthy is None else self.unhealthy

@@ -348,7 +348,7 @@ class Table:
 
 
 def _join(member: Member, pool: Pool) -> None:
-    if pool.admits(member.models, member.version):
+    if pool.admits(member):
         member.pools.append(pool)
         pool.candidates_like(member.replica).put(member)
         pool.choose_candidates()

@@ -13,7 +13,7 @@ from .status import Status
 
 
 class OperatorRoutes:
-    """Owns the status that callers share, and answers the routes that only report."""
+    """Answers the routes that only report, from a status that their callers share."""
 
     def __init__(self, source: Source, listening: Listening) -> None:
         self._source = source

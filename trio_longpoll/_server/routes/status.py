@@ -36,7 +36,7 @@ BYTES_A_SECOND = 1_000_000
 
 @attrs.define(eq=False)
 class _Shared:
-    """Owns the last status that was made from the keys of one scope."""
+    """The last status that was made from the keys of one scope."""
 
     making: trio.Lock = attrs.Factory(trio.Lock)
     made_at: float = -math.inf
@@ -48,7 +48,7 @@ class _Shared:
 
 
 class Status:
-    """Owns the statuses that callers share. Only a request makes one, so an idle server is idle."""
+    """The statuses that callers share. Only a request makes one, so an idle server is idle."""
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend

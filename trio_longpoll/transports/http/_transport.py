@@ -242,7 +242,7 @@ def _response(answer: Connection, body: bytes = b"") -> Response:
 
 
 class ResponseBody(trio.abc.ReceiveChannel[bytes]):
-    """Owns a streamed response's connection, and reads the body only as it is asked for."""
+    """A streamed response's body, which is read from its connection only as it is asked for."""
 
     def __init__(self, replica: HTTPConnection, answer: Connection) -> None:
         self.head = _response(answer)

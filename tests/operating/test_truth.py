@@ -257,6 +257,26 @@ async def test_a_report_that_is_late_leaves_the_sums_and_is_a_problem(network, h
     assert "router killed" in problem and "5 s old" in problem
 
 
+@pytest.mark.parametrize("end", ["returns", "is replaced", "is forgotten"])
+async def test_a_router_that_stays_silent_past_its_lease_is_still_a_problem(host, end):
+    async def problems_after(seconds):
+        await trio.sleep(seconds)
+        return (await status_of(host, ages)).problems
+
+    ages = Ages(trio.current_time)
+    reports = {f"_routers/s/{id}": report(0) for id in ("paused", "stopped")}
+    host.notify_changed({"replicas/s/a": {"address": "a"}, **reports})
+    assert not await problems_after(0)
+    await host.publish(remove=["_routers/s/stopped"])
+    assert len(await problems_after(9)) == 1
+    await host.publish(remove=["_routers/s/paused"])
+    [problem] = await problems_after(20)
+    assert "router paused has been silent for 29 s" in problem
+    if end != "is forgotten":
+        host.notify_changed({f"_routers/s/{'paused' if end == 'returns' else 'new'}": report(0.1)})
+    assert not await problems_after(32 if end == "is forgotten" else 1)
+
+
 async def test_a_report_from_before_the_servers_restart_is_late_at_first_sight(host):
     host.notify_changed({"_routers/s/gone": report(100), "_routers/s/idle": {"format": 1}})
     service = await status_of(host)

@@ -70,7 +70,6 @@ def have_suffered(calls, at):
 
 
 def judge_status(looks, calls, faults, say):
-    """A gateway whose report has expired is unknown to the status, so those looks are left out."""
     troubled = [c for c in calls if c.error or min(c.answered, c.ended) - c.began > PROMPT]
     counts, wrong = defaultdict(int), {}
     for look in looks:
@@ -81,12 +80,11 @@ def judge_status(looks, calls, faults, say):
             if look.blames_calls or (is_calm and look.is_sick):
                 wrong.setdefault((look.at // 10, "well"), look)
         elif have_suffered(calls, look.at) and have_suffered(calls, look.until):
-            is_blind = look.routers < 2 and not look.is_sick
-            counts["suffered while a gateway's report had expired" if is_blind else "suffered"] += 1
-            if not (look.is_sick or is_blind):
+            counts["suffered"] += 1
+            if not look.is_sick:
                 wrong.setdefault((look.at // 10, "suffering"), look)
     say(f"{len(looks)} looks at the status; callers {dict(counts)}")
     for (_, how), look in wrong.items():
-        said = look.why or "no problem"
+        said = look.why or f"no problem, with {look.routers} routers"
         yield f"{look.at - looks[0].at:.1f} s into the drill callers were {how}; the status: {said}"
     yield from (f"callers never {how}" for how in ("suffered", "were well") if not counts[how])

@@ -209,7 +209,7 @@ async def test_the_work_of_a_call_and_of_a_change_does_not_grow_with_the_set(
             )
 
     for small, large in zip(await measure(10), await measure(1000), strict=True):
-        assert large < 1.2 * small
+        assert large < 1.3 * small  # In a large set more replies are the first of their replica.
 
 
 @pytest.mark.parametrize("policy", ["default", "PeakEWMA", "RoundRobin", "Locality"])

@@ -7,7 +7,7 @@ ones are ignored.
 import math
 import time
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Annotated
 
 import attrs
@@ -89,6 +89,29 @@ class Ages:
     clock: Callable[[], float] = time.monotonic
     #: By key: a report's ``time``, and by our clock when it was written and when last seen.
     seen: dict[str, tuple[float, float, float]] = attrs.Factory(dict)
+
+    #: The keys whose reports were late at the last look, and when each key was first there.
+    late: set[str] = attrs.Factory(set)
+    _first_seen: dict[str, float] = attrs.Factory(dict)
+
+    def of_lost(self, keys: Collection[str]) -> dict[str, float]:
+        """Take in the reports that are there now, and give the ages of those that were lost.
+
+        A report that was late and then expired is of a router that has died, or stands still with
+        its callers waiting. That counts for a minute, or until another router has taken its place.
+        """
+        now, lost = self.clock(), {}
+        self._first_seen = {key: self._first_seen.get(key, now) for key in keys}
+        for key in self.seen.keys() - keys:
+            written_at, service = self.seen[key][1], key[: key.rindex("/") + 1]
+            newer = (other for other, at in self._first_seen.items() if at > written_at)
+            is_replaced = any(other.startswith(service) for other in newer)
+            if key in self.late and now < written_at + OLD and not is_replaced:
+                lost[key] = now - written_at
+            else:
+                del self.seen[key]
+        self.late = set(lost)
+        return lost
 
     def of(self, key: str, stamp: float) -> float:
         now = self.clock()

@@ -6,8 +6,7 @@ becomes a problem in the result, and never an error.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Mapping
 from statistics import fmean
 from typing import Any
 
@@ -114,7 +113,10 @@ def status_steps(
     """The status of one service or of all, the sickest first. Pass the same ``ages`` each time."""
     services: defaultdict[str, _Service] = defaultdict(_Service)
     ages = ages or Ages()
-    ages.seen = {key: each for key, each in ages.seen.items() if key in state}
+    for key, age in ages.of_lost({key for key in state if key.startswith(REPORTS)}).items():
+        _, name, id = key.split("/", 2)
+        if service in (None, name):
+            services[name].left_out.append(f"router {id} has been silent for {age:.0f} s; {LATE}")
     for count, key in enumerate(sorted(state), 1):
         if not count % (SLICE // 8):
             yield
@@ -130,7 +132,7 @@ def status_steps(
         elif prefix == SETTINGS:
             services[name].settings = read_settings(state[key])
         else:
-            services[name].add_report(id, state[key], partial(ages.of, key))
+            services[name].add_report(id, state[key], key, ages)
             yield
     found = []
     for name, each in services.items():
@@ -151,11 +153,12 @@ class _Service:
     left_out: list[str] = attrs.Factory(list)
     views: defaultdict[str, Views] = attrs.Factory(lambda: defaultdict(dict))
 
-    def add_report(self, router: str, value: object, age_of: Callable[[float], float]) -> None:
+    def add_report(self, router: str, value: object, key: str, ages: Ages) -> None:
         try:
             report = read_report(value)
             if report.time is not None:
-                if (age := age_of(report.time)) > 2 * report.interval + 1:
+                if (age := ages.of(key, report.time)) > 2 * report.interval + 1:
+                    ages.late.add(key)
                     raise ValueError(f"it is {age:.0f} s old; {LATE}")
                 self.ages.append(round(age, 1))
         except ValueError as error:

@@ -4,7 +4,7 @@ import weakref
 
 import pytest
 
-from trio_longpoll._cli import collector
+from trio_longpoll._cli import daemon
 
 
 class Cycle:
@@ -13,7 +13,7 @@ class Cycle:
 
 
 async def test_a_collection_looks_only_at_what_is_new_since_the_last():
-    async with collector.short_collections():
+    async with daemon.short_collections():
         state = [[] for _ in range(10_000)]
         assert len(gc.get_objects()) >= len(state)
         garbage = weakref.ref(Cycle())
@@ -27,9 +27,9 @@ async def test_a_collection_looks_only_at_what_is_new_since_the_last():
 async def test_old_garbage_is_freed_once_time_has_passed_and_memory_has_doubled(
     monkeypatch, seconds, growth, freed
 ):
-    monkeypatch.setattr(collector, "THAW_SECONDS", seconds)
+    monkeypatch.setattr(daemon, "THAW_SECONDS", seconds)
     monkeypatch.setattr(sys, "getallocatedblocks", lambda: 1000)
-    async with collector.short_collections():
+    async with daemon.short_collections():
         garbage = weakref.ref(cycle := Cycle())
         gc.collect()
         del cycle

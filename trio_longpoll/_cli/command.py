@@ -1,13 +1,32 @@
-"""How a module declares a command, and the flags that commands have in common."""
+"""How a module declares a command, and the flags and exit codes that commands have in common."""
 
 import argparse
 from collections.abc import Awaitable, Callable
+from enum import IntEnum
 
 import attrs
 
 from .connecting import DEFAULT_URL
 
 PROGRAM = "trio-longpoll"
+
+
+class Exit(IntEnum):
+    OK = 0
+    FAILED = 1
+    BAD_INPUT = 2
+    NOT_FOUND = 3
+    CONFLICT = 4
+    DENIED = 5
+    UNAVAILABLE = 6
+    OUTCOME_UNKNOWN = 7
+    # What a shell reports of a program that SIGINT or SIGPIPE ended.
+    INTERRUPTED = 130
+    PIPE_CLOSED = 141
+
+
+class NotFoundError(Exception):
+    """What the command was asked to show does not exist."""
 
 
 def add_list(to: argparse._ActionsContainer, flag: str, metavar: str, help: str) -> None:
@@ -69,8 +88,8 @@ class Command:
     """One command. A module lists its own in ``COMMANDS``, and ``program.py`` gathers them.
 
     Attributes:
-        run: Does the work, and gives the command its name. It may return an exit code. The errors
-            that ``exits.py`` knows become one line on standard error, and their own exit code.
+        run: Does the work, and gives the command its name. It may return an exit code. Errors of
+            the library and of bad input become one line on standard error, and an exit code.
         summary: For ``--help``, in lower case and with no full stop.
         add_flags: Adds the command's own arguments.
         log_level: The default of ``--log-level``. With ``--watch`` it is "WARNING".

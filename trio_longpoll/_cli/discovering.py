@@ -10,7 +10,7 @@ from .._core.tasks.signals import until_signalled
 from .._routing.discovery import discovering
 from .command import Command
 from .connecting import connect
-from .signals import catch_reloads
+from .daemon import catch_reloads
 
 logger = logging.getLogger("trio_longpoll.cli")
 

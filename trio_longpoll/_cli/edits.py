@@ -20,8 +20,7 @@ from .._routing.operating.service_settings import read_settings
 from .._routing.operating.status import RECORDS, SETTINGS, parse_key, read_record
 from .._routing.replica import Replica, prefix_of
 from .current import read, values_of
-from .differences import differences
-from .output import Style, json_line, show
+from .output import Style, differences, json_line, show
 
 #: The fields of a service's settings that stay unless a write names them.
 STEERING = ("split", "drained")

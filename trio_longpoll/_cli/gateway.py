@@ -27,13 +27,12 @@ from .._routing.policies.policy import Policy
 from .._routing.policies.prefix import PrefixAffinity
 from .._routing.protection import Ejection, Hedge, RetryBudget
 from .._stores.memory import open_host
-from .command import Command, add_list
+from .command import Command, Exit, add_list
 from .connecting import DEFAULT_URL, client_context, connect, server_context, variable
+from .daemon import catch_reloads, raise_open_file_limit
 from .discovering import TARGET, add_target_flags, given
-from .exits import Exit
 from .output import json_line, show
-from .serving import flag, open_own_state, raise_open_file_limit
-from .signals import catch_reloads
+from .serving import flag, open_own_state
 
 logger = logging.getLogger("trio_longpoll.cli")
 

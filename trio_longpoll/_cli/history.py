@@ -13,9 +13,8 @@ from .._routing.operating.changes import summary_of
 from .command import Command, add_force, add_names, add_writing
 from .connecting import connect
 from .current import read_unleased
-from .differences import differences
 from .edits import Change, check_split, check_usable, commit, is_settings
-from .output import Style, count, json_line, name, printable, show, warn
+from .output import Style, count, differences, json_line, name, printable, show, warn
 from .writing import report
 
 

@@ -27,9 +27,9 @@ from .._wire.values import encode, encode_value
 from .command import Command, add_force, add_list, add_writing
 from .connecting import connect
 from .current import read, read_unleased, values_of
+from .daemon import catch_reloads
 from .edits import Change, RefusedError, check_usable, edit, is_settings, keep_steering, steering_of
 from .output import count, warn
-from .signals import catch_reloads
 from .writing import STDIN, read_bytes, report
 
 logger = logging.getLogger("trio_longpoll.cli")

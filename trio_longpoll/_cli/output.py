@@ -11,8 +11,11 @@ import re
 import select
 import shutil
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from difflib import unified_diff
 from enum import Enum
+from itertools import islice
+from typing import Any
 
 import trio
 
@@ -109,6 +112,21 @@ class Style(Enum):
 
 def assignment(key: str, value: object) -> str:
     return f"{Style.CYAN(name(key))} = {json_line(value)}"
+
+
+def differences(
+    keys: Iterable[str], old: Mapping[str, Any], new: Mapping[str, Any]
+) -> Iterator[str]:
+    """Each key, and under it the lines of its JSON that differ. A mapping lacks an absent key."""
+    for key in keys:
+        before, after = (json_lines(each[key]) if key in each else [] for each in (old, new))
+        note = "" if before and after else " (added)" if after else " (removed)"
+        yield Style.CYAN(name(key)) + (" (unchanged)" if before == after else note)
+        for line in islice(unified_diff(before, after, lineterm=""), 3, None):  # Past the headers.
+            if line.startswith("@@"):
+                yield Style.DIM("  ...")
+            else:
+                yield {"-": Style.RED, "+": Style.GREEN}.get(line[0], str)(f"{line[0]} {line[1:]}")
 
 
 def table(head: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:

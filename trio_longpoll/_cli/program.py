@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import trio
 
-from .._core.errors import AuthError, LongPollError
+from .._core import errors
 from .._http.messages.credentials import hide_password
 from . import (
     discovering,
@@ -24,8 +24,7 @@ from . import (
     steering,
     writing,
 )
-from .command import PROGRAM, add_connection, add_output
-from .exits import Exit, NotFoundError, exit_code_of
+from .command import PROGRAM, Exit, NotFoundError, add_connection, add_output
 from .output import LogFormatter, printable
 
 #: In the order of ``--help``.
@@ -66,16 +65,32 @@ async def run(arguments: list[str]) -> int:
             code: int | None = await options.chosen.run(options)
     except BrokenPipeError:
         return Exit.PIPE_CLOSED
-    except (LongPollError, NotFoundError, ValueError, OSError) as error:
+    except (errors.LongPollError, NotFoundError, ValueError, OSError) as error:
         print(f"{PROGRAM}: {printable(_explain(error, options))}", file=sys.stderr)
-        return exit_code_of(error)
+        return _exit_code_of(error)
     return Exit.OK if code is None else code
+
+
+def _exit_code_of(error: Exception) -> Exit:
+    match error:
+        case NotFoundError() | errors.HistoryError():
+            return Exit.NOT_FOUND
+        case errors.ConflictError():
+            return Exit.CONFLICT
+        case errors.AuthError():
+            return Exit.DENIED
+        case errors.SourceUnavailableError():
+            return Exit.OUTCOME_UNKNOWN if error.maybe_applied else Exit.UNAVAILABLE
+        case ValueError() | errors.LimitError():
+            return Exit.BAD_INPUT
+        case _:
+            return Exit.FAILED
 
 
 def _explain(error: Exception, options: Namespace) -> str:
     if isinstance(error, OSError) and error.strerror:
         return error.strerror if error.filename is None else f"{error.filename}: {error.strerror}"
-    if isinstance(error, AuthError):
+    if isinstance(error, errors.AuthError):
         # The server's advice is for those who write HTTP requests, and would not help here.
         advice = f"set {options.chosen.token_variable}"
         return str(error).replace("send `Authorization: Bearer TOKEN`", advice)

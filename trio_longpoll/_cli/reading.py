@@ -12,10 +12,9 @@ from .._http.messages.credentials import hide_password
 from .._routing.operating.status import read_record
 from .._routing.replica import Replica, check_service, prefix_of, to_record
 from .._wire.values import encode
-from .command import Command, add_list, add_names
+from .command import Command, NotFoundError, add_list, add_names
 from .connecting import connect
 from .current import StaleError, read, read_unleased
-from .exits import NotFoundError
 from .output import Style, assignment, json_line, json_lines, name, printable, show, table
 
 COLUMNS = ["ID", "ADDRESS", "CAPACITY", "WEIGHT", "NODE", "ZONE", "MODELS", "VERSION", "PROBLEM"]

@@ -24,11 +24,11 @@ from .._routing.replica import Replica, check_service, prefix_of, to_record
 from .._wire.values import encode_value
 from .command import Command, add_list
 from .connecting import connect
+from .daemon import catch_reloads
 from .sidecar.checks import parse_check, port_of
 from .sidecar.child import Child, open_child
 from .sidecar.draining import drain
 from .sidecar.listing import Checker, ServerListing
-from .signals import catch_reloads
 
 logger = logging.getLogger("trio_longpoll.register")
 

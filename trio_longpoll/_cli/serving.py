@@ -1,7 +1,6 @@
 """``serve``."""
 
 import logging
-import sys
 from argparse import SUPPRESS, ArgumentParser, Namespace
 from collections.abc import AsyncIterator
 from contextlib import (
@@ -9,7 +8,6 @@ from contextlib import (
     AsyncExitStack,
     asynccontextmanager,
     nullcontext,
-    suppress,
 )
 from pathlib import Path
 from typing import Any
@@ -34,11 +32,10 @@ from .._core.tasks.signals import until_signalled
 from .._http.messages.hosts import is_loopback
 from .._server.access.callers import write_log
 from .._server.access.file import open_access
-from .collector import short_collections
 from .command import PROGRAM, Command, add_list
 from .connecting import client_context, server_context, split_urls, variable
+from .daemon import catch_reloads, raise_open_file_limit, short_collections
 from .output import json_line, show
-from .signals import catch_reloads
 
 logger = logging.getLogger("trio_longpoll.cli")
 
@@ -227,16 +224,6 @@ def _open_upstream(
             f"set TRIO_LONGPOLL_ETCD_{missing.upper()}, or pass --etcd-{missing}"
         )
     return open_etcd(*urls, username=username, password=password, history=history, **common)
-
-
-def raise_open_file_limit() -> None:
-    """The usual soft limit, 1,024, would stop a server at a thousand listeners."""
-    if sys.platform != "win32":
-        import resource
-
-        _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        with suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 def _add_flags(parser: ArgumentParser) -> None:

@@ -26,10 +26,9 @@ from .._routing.operating.status import (
     status_steps,
 )
 from .._routing.replica import check_service, prefix_of
-from .command import Command
+from .command import Command, NotFoundError
 from .connecting import connect
 from .current import StaleError, values_of
-from .exits import NotFoundError
 from .output import (
     Style,
     count,

@@ -67,16 +67,9 @@ ROUTING = {
     "slow_start": "over which a new replica's share rises",
 }
 PASSED_ON = (
-    *("bind", "port", "allow_anonymous", "openai", "keys", "trust_forwarded", "rewrite_host"),
-    *(
-        "key_header",
-        "model_header",
-        "priority_header",
-        "tenant_header",
-        "fail_fast",
-        "allow_plaintext",
-    ),
-    *(*LIMITS, *ROUTING),
+    *("bind", "port", "allow_anonymous", "allow_plaintext", "openai", "keys", "fail_fast"),
+    *("trust_forwarded", "rewrite_host", *LIMITS, *ROUTING),
+    *("key_header", "model_header", "priority_header", "tenant_header"),
 )
 
 
@@ -90,7 +83,7 @@ async def gateway(options: Namespace) -> int:
     code = Exit.OK
 
     async def wait_for_ctrl_c() -> None:
-        """A supervisor may send SIGTERM twice, to a process and to its group, so that one waits."""
+        """A second SIGTERM is ignored: a supervisor may signal both a process and its group."""
         while await anext(signals) != signal.SIGINT:
             pass
 
@@ -137,7 +130,7 @@ def _set_up_access_log(style: object) -> None:
 async def _open_store(
     options: Namespace, arguments: dict[str, Any]
 ) -> AsyncIterator[Source | None]:
-    """With no state server, who has stored what must be kept here to outlast a restart."""
+    """With no state server, the gateway itself must keep which tenant has stored what."""
     has_tenants = options.keys or options.tenant_header or len(arguments["api_keys"]) > 1
     if options.replica and options.openai and has_tenants:
         async with AsyncExitStack() as stack:
@@ -171,7 +164,7 @@ def _read_routes(options: Namespace) -> dict[str, str]:
 
 
 def _read_arguments(options: Namespace, routes: dict[str, str]) -> dict[str, Any]:
-    # An empty key stays one, and is refused: an unset shell variable must not open the gateway.
+    # An empty key is passed on, to be refused: an unset shell variable must not open the gateway.
     keys = options.api_key or ([] if (text := variable("API_KEY")) is None else text.split(","))
     is_guarded = keys or options.keys or options.tls_client_ca
     if options.replica_tls_cert and not (is_guarded or options.allow_anonymous):

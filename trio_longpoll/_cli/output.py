@@ -66,7 +66,7 @@ def json_lines(value: object) -> list[str]:
 
 
 def name(text: str) -> str:
-    """A key or an id, in quotes if it would else be unclear. No other space passes for " "."""
+    """A key or an id, quoted if it would be unclear. Odd kinds of space are then escaped."""
     if _BARE_NAME.fullmatch(text) and printable(text) == text:
         return text
     return _ODD_SPACE.sub(_escape, json_line(text))

@@ -1,4 +1,4 @@
-"""``serve``."""
+"""The ``serve`` command: its flags, and the source that they ask for."""
 
 import logging
 from argparse import SUPPRESS, ArgumentParser, Namespace
@@ -9,7 +9,6 @@ from contextlib import (
     asynccontextmanager,
     nullcontext,
 )
-from pathlib import Path
 from typing import Any
 
 import attrs
@@ -72,7 +71,7 @@ def flag(name: str) -> str:
 
 
 async def serve(options: Namespace) -> None:
-    # An empty token stays one, and is refused: an unset shell variable must not open the server.
+    # An empty token is passed on, to be refused: an unset shell variable must not open the server.
     token = variable("TOKEN") if options.token is None else options.token
     read_token = variable("READ_TOKEN") if options.read_token is None else options.read_token
     _check_flags(options)
@@ -119,7 +118,7 @@ def _check_flags(options: Namespace) -> None:
     for name in ("data", "access"):
         if getattr(options, name) == "":
             raise ValueError(f"{flag(name)} needs the name of a file")
-    check_count(options.port, "--port", 0, 65535)  # Before a file is named for it.
+    check_count(options.port, "--port", 0, 65535)  # Checked now, since it names a file.
     if options.relay and options.history is not None:
         raise ValueError("a relay keeps no history of its own; pass --history to its server")
     for name, others in NEEDS.items():
@@ -162,12 +161,10 @@ async def _open_source(options: Namespace) -> AsyncIterator[tuple[Source, str]]:
             source = await enter(_open_upstream(options, urls, history))
             # The flags show whether there is a client certificate, which its SSLContext does not.
             backend_of(source).has_credentials = _has_credentials(options)
-            what = ("as a relay of " if options.relay else "the state in etcd at ") + ", ".join(
-                urls
-            )
+            what = "as a relay of" if options.relay else "the state in etcd at"
+            yield source, f"{what} {', '.join(urls)}"
         else:
-            source, what = await open_own_state(stack, options, "", history=history)
-        yield source, what
+            yield await open_own_state(stack, options, "", history=history)
 
 
 async def open_own_state(
@@ -175,28 +172,22 @@ async def open_own_state(
 ) -> tuple[Source, str]:
     """Open the state that ``--data`` and ``--memory`` ask for, or else that of the port."""
     enter = stack.enter_async_context
-    if options.data is not None:
-        return await enter(
-            open_sqlite(options.data, history=history)
-        ), f"the state in {options.data}"
+    if (file := options.data) is not None:
+        return await enter(open_sqlite(file, history=history)), f"the state in {file}"
     if options.memory or options.port == 0:
         what = "a state in memory, which ends with this process"
         return await enter(open_host(history=history)), what
     try:
-        # Not named for --bind too: a server that moves to another address keeps its state.
-        file = _make_state_directory() / f"{prefix}{options.port}.sqlite"
+        directory = platformdirs.user_state_path(PROGRAM, appauthor=False)
+        directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+        # The name leaves out --bind, so that a server keeps its state when its address changes.
+        file = directory / f"{prefix}{options.port}.sqlite"
         return await enter(open_sqlite(file, history=history)), f"the state in {file}"
     except (OSError, RuntimeError, StoreError) as error:  # RuntimeError: there is no home.
         raise StoreError(
             f"cannot keep the state of port {options.port} ({error}); pass --data FILE to "
             "keep it elsewhere, or --memory to lose it when the server stops"
         ) from None
-
-
-def _make_state_directory() -> Path:
-    directory = platformdirs.user_state_path(PROGRAM, appauthor=False)
-    directory.mkdir(mode=0o700, parents=True, exist_ok=True)
-    return directory
 
 
 def _open_upstream(

@@ -71,9 +71,8 @@ async def status(options: Namespace) -> None:
 
         services = await look()
         if any(LATE in problem for each in services for problem in each.problems):
-            await trio.sleep(
-                1.5 * WATCH_SECONDS
-            )  # It may be only the router's clock that is behind.
+            # A report also looks late if its router's clock is behind, so see if another comes.
+            await trio.sleep(1.5 * WATCH_SECONDS)
             services = await look()
         stale = _staleness(client)
     if not services and stale is not None:

@@ -114,6 +114,7 @@ async def ordinary(
     stream_seconds=0,
     costs="fixed",
     plain=False,
+    **settings,
 ):
     """For each kind of traffic and each window of arrivals, what became of the calls.
 
@@ -133,7 +134,7 @@ async def ordinary(
         async with trio.open_nursery() as nursery:
             nursery.start_soon(leave, patience, True)
             nursery.start_soon(leave, stop_after, False)
-            with suppress(BackPressureError):
+            with suppress(BackPressureError, trio.TooSlowError):
                 async with way(request) as chunks:
                     async for _ in chunks:
                         first_byte = trio.current_time()
@@ -178,7 +179,7 @@ async def ordinary(
         capacity = replicas * servers["0"].workers / (seconds + stream_seconds)
         record = {"address": "simulated", "max_ongoing_requests": stated}
         host.notify_changed({f"replicas/s/{id}": record for id in servers})
-        opening, held = partial(open_router, host, "s", servers), Counter()
+        opening, held = partial(open_router, host, "s", servers, **settings), Counter()
         opened = [await stack.enter_async_context(opening()) for _ in range(routers)]
         ways = [directly] if plain else [router.stream for router in opened]
         async with trio.open_nursery() as callers:

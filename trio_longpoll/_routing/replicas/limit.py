@@ -98,10 +98,13 @@ class Limit:
     def answered(self, seconds: float, ahead: int, started_at: float, is_of_a_flood: bool) -> None:
         self.abandoned, self._answered_at = 0, started_at + seconds
         self.lost_share = self.lost_share * (1 - 1 / REPLIES) if self.lost_share > JITTER else 0.0
-        if self.target or is_of_a_flood:  # Other tenants' requests may cost far less, or more.
+        if self.target or is_of_a_flood:
             time = self._times.add(seconds, ahead)
-            if self.calls < inf and started_at >= self._round_began_at:
-                self._round.append(time)
+        # Other tenants' requests may cost far less, or more. A quick one shows that there is room.
+        elif log(seconds + JITTER) > (time := self._times.calm()):
+            return
+        if self.calls < inf and started_at >= self._round_began_at:
+            self._round.append(time)
 
     def adjust(self, taken: int, streams: int, capacity: int, now: float) -> None:
         """End the round if it is complete, with a cut or with growth."""

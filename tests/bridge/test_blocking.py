@@ -124,6 +124,8 @@ def test_a_block_that_fails_is_logged_and_raises_when_it_is_left(url, work, capl
                 except trio.ClosedResourceError:
                     break
             client.publish({"still": "open"})
+            while not caplog.records:  # The router refuses calls before it has finished closing.
+                client.get("still")
         assert [record.exc_info[0] for record in caplog.records] == [ZeroDivisionError]
 
 

@@ -109,6 +109,9 @@ class Client:
         self.body_received = self._is_reusable = self._is_streamed = self._may_switch = False
         self._head_only = head.startswith(b"HEAD ")
         self._early_limit, self._whole_at = early_limit, -1
+        if self.wire.machine is None:  # As when TLS is refused just after the handshake.
+            why = self._fault or "the connection closed before the request was sent"
+            self.error = self.error or ConnectionFailedError(f"{self.endpoint}: {why}", False)
 
     # The request
 
@@ -271,6 +274,7 @@ class Client:
 
     def broke(self, reason: str) -> None:
         if self.body_received and (self.wire.tls is None or self.wire.tls.is_ready):
+            self._fault = f"the connection broke: {reason}"
             self.ended()
         else:
             self._fail(f"the connection broke: {reason}")

@@ -146,12 +146,12 @@ class Reactor:
         Sends that follow each other closely cost less: the first has woken the peer, and no other
         work evicts the kernel's from the processor's caches.
         """
-        if not self._sends:
-            self.soon(self._send_all)
         self._sends.append((to, data, then))
+        if self._is_asleep:
+            self._interrupt()
 
     def _send_all(self) -> None:
-        sends, self._sends, self._ready = self._sends, [], None
+        sends, self._sends = self._sends, []
         for to, data, _ in sends:
             to.write(data)
         for _, _, then in sends:
@@ -217,8 +217,8 @@ class Reactor:
         # One scope covers many turns, since making one takes as long as passing on a token.
         with trio.CancelScope(deadline=self.timers.next_due()) as self._scope:
             while task in waiters:
-                self._is_asleep = not self._steps
-                if self._steps:
+                self._is_asleep = not (self._steps or self._sends)
+                if not self._is_asleep:
                     await trio.lowlevel.checkpoint()
                 elif self._watchers and self._selector is not None:
                     await self._selector.wait()
@@ -257,6 +257,8 @@ class Reactor:
                         self.soon(watcher.fail, repr(error))
             if self._steps:
                 self._run_steps()
+            if self._sends:
+                self._send_all()
             left -= len(ready)
             has_time = left > 0 and is_busy and self.now < began + BUSY_SECONDS
             if not (has_time and ready and watchers) or self._steps or self.has_work_for_tasks:
@@ -266,14 +268,12 @@ class Reactor:
 
     def _run_steps(self) -> None:
         steps, self._is_stepping = self._steps, True
-        for _ in range(2 * BURST):
+        for _ in range(min(len(steps), BURST)):  # One that these add waits for the next turn.
             step, arguments = steps.popleft()
             try:
                 step(*arguments)
             except Exception:
                 logger.exception("a step of a connection has failed")
-            if not steps:
-                break
         self._is_stepping, self._ready = False, None
 
     def _interrupt(self) -> None:

@@ -254,9 +254,12 @@ async def test_sigterm_lets_a_stream_finish_and_the_log_names_its_replica(uvicor
 
 def test_opentelemetrys_launcher_traces_the_command(uvicorn, tmp_path, monkeypatch):
     # An editable installation keeps the entry points that it was made with, so give today's.
-    points = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"]
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    points, extras = project["entry-points"], project["optional-dependencies"]
     (info := tmp_path / "launched-0.dist-info").mkdir()
-    (info / "METADATA").write_text("Name: launched\nVersion: 0\n")
+    (info / "METADATA").write_text(
+        "Name: launched\nVersion: 0\n" + "".join(f"Provides-Extra: {each}\n" for each in extras)
+    )
     target = points["opentelemetry_instrumentor"]["trio_longpoll"]
     (info / "entry_points.txt").write_text(f"[opentelemetry_instrumentor]\nours = {target}\n")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)

@@ -36,12 +36,19 @@ class Gathering:
     budget: BodyBudget
     limit: int
     limit_name: str
-    data: bytearray = attrs.Factory(bytearray)
+    _parts: list[bytes] = attrs.Factory(list)
+    _size: int = 0
     _claim: Claim = attrs.Factory(Claim)
 
     def add(self, part: bytes) -> None:
-        self.data += part
-        size, budget = len(self.data), self.budget
+        if (
+            self._parts and len(self._parts[-1]) < 1024
+        ):  # Tiny parts would take more than they hold.
+            self._parts[-1] += part
+        else:
+            self._parts.append(part)
+        size = self._size = self._size + len(part)
+        budget = self.budget
         if size > self.limit:
             raise too_large(self.limit, self.limit_name)
         if not budget.grow(self._claim, size):
@@ -49,6 +56,10 @@ class Gathering:
                 raise too_large(budget.limit, _BUDGET)
             detail = f"other bodies fill the {budget.limit} bytes of {_BUDGET}"
             raise GatewayError(503, "overloaded", detail)
+
+    def take(self) -> bytes:
+        parts, self._parts = self._parts, []
+        return b"".join(parts)
 
     def assign_to(self, owner: Hashable) -> None:
         if not self.budget.assign(self._claim, owner):

@@ -108,8 +108,7 @@ class Passage:
             if not self.request.body_received:
                 self._gathering.assign_to(self.plan.spec.tenant)  # Its model is not known yet.
             else:
-                self.body = bytes(self._gathering.data)
-                self._gathering.data.clear()
+                self.body = self._gathering.take()
                 self.route()
         except Exception as error:
             self.end(as_gateway_error(error))

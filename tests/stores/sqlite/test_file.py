@@ -21,9 +21,9 @@ async def main():
     async with trio_longpoll.open_sqlite(sys.argv[1]) as source:
         await source.publish({"a": 1})
         if os.fork() == 0:
+            print("open", flush=True)  # Only once it runs has a fork let go of the lock.
             sys.stdin.read()
             os._exit(0)
-        print("open", flush=True)
         await trio.sleep_forever()
 
 trio.run(main)

@@ -110,6 +110,7 @@ async def test_a_caller_that_half_closes_gets_the_whole_of_a_slow_answer(network
         if not streams:
             await trio.sleep(200)
             return await respond(send, b"done")
+        await trio.sleep(0.001)  # A close that comes after the response has begun is a departure.
         await send({"type": "http.response.start", "status": 200})
         await send_part(send, b"begun")
         await trio.sleep(5)

@@ -58,9 +58,10 @@ class Thing(Struct):
     response: "Thing | None" = None
 
 
+_UNREADABLE = ValueError, msgspec.DecodeError, RecursionError
 _decode_members = msgspec.json.Decoder(dict[str, Raw]).decode
 _decode_thing = msgspec.json.Decoder(Thing).decode
-#: An escape can spell any name, and so can UTF-16.
+_BACKSLASH = ord("\\")
 _escapes_a_letter = re.compile(rb"\\u00[5-7]").search
 _decode = msgspec.json.Decoder(Fields).decode
 
@@ -77,13 +78,13 @@ def read_thing(body: bytes | bytearray) -> Thing | None:
 def _read(decode: Callable[[Any], T], body: bytes | bytearray) -> T | None:
     try:
         return decode(body)
-    except (ValueError, RecursionError):
+    except _UNREADABLE:
         pass
     # Engines take what Python's own reader takes: half an emoji, NaN, a byte order mark, UTF-16.
     try:
         loose = json.loads(body, parse_constant=str, parse_float=str, parse_int=str)
         return decode(json.dumps(loose, ensure_ascii=False).encode(errors="replace"))
-    except (ValueError, RecursionError):
+    except _UNREADABLE:
         return None
 
 
@@ -142,18 +143,26 @@ def find_references(fields: Fields, body: bytes) -> list[tuple[str, str]]:
         found.append(("responses", fields.previous_response_id))
         found.append(("conversations", talk.get("id") if isinstance(talk, dict) else talk))
         found.append(("files", fields.input_file_id))
-    if body.find(b"file_id") >= 0 or body.find(b"\0") >= 0 or _escapes_a_letter(body):
+    if len(body) > 8 * SHORT or _may_name_a_file(body):  # Walking a long text beats searching it.
         places = [fields.messages, fields.input, fields.items, fields.prompt, fields.requests]
-        tools = _read(msgspec.json.decode, bytes(fields.tools))
-        found += [("files", id) for id in _file_ids([*places, fields.images, fields.mask, tools])]
+        places += fields.images, fields.mask
+        if _may_name_a_file(tools := bytes(fields.tools)):
+            places.append(_read(msgspec.json.decode, tools))
+        found += [("files", id) for id in _file_ids(places) if id]
     return found and [*dict.fromkeys(each for each in found if isinstance(each[1], str))]
+
+
+def _may_name_a_file(text: bytes) -> bool:
+    """An escape can spell any name, and so can UTF-16."""
+    has_escapes = _BACKSLASH in text and _escapes_a_letter(text) is not None
+    return has_escapes or 0 in text or text.find(b"file_id") >= 0
 
 
 def _file_ids(left: list[object]) -> Iterator[object]:
     """At any depth, but for the arguments of the caller's own tools."""
     while left:
         if isinstance(value := left.pop(), list):
-            left += value
+            left += [each for each in value if type(each) is not int]
         elif isinstance(value, dict):
             yield value.get("file_id")
             yield from ids if isinstance(ids := value.get("file_ids"), list) else ()
@@ -175,7 +184,7 @@ def model_of_batch(requests: object) -> object:
 def with_model_in_json(body: bytes, model: str, is_batch: bool) -> bytes:
     """The same object with another model. The other values keep their bytes where they can."""
     if not is_batch:
-        with suppress(ValueError):
+        with suppress(*_UNREADABLE):
             return msgspec.json.encode(_decode_members(body) | {"model": model})
     fields = json.loads(body)
     for each in fields["requests"] if is_batch else [{"params": fields}]:

@@ -79,7 +79,7 @@ class ModelService:
                     if response.status != 200:
                         return 503 if is_passing else response.status, None
                     return 200, msgspec.json.decode(response.body)
-            except ValueError:
+            except (ValueError, msgspec.DecodeError):
                 return 404, None
             except (LongPollError, OSError, trio.ClosedResourceError):
                 pass

@@ -281,14 +281,18 @@ def test_any_of_sixty_services_is_found_and_a_card_that_is_being_read_stays_put(
         summary = page.locator("summary", has_text="service-57")
         expect(summary).to_be_focused()
 
-        top = summary.bounding_box()["y"]
+        def place():
+            """Within the view: on a busy machine, a notice of slow answers can come above that."""
+            return summary.bounding_box()["y"] - page.locator("#services-view").bounding_box()["y"]
+
+        top = place()
         publish({f"replicas/{name}/bad": None for name in ("service-57", "service-50")})
         expect(summary).to_contain_text("1 sick")
-        assert abs(summary.bounding_box()["y"] - top) < 1
+        assert abs(place() - top) < 1
         publish({}, remove=["replicas/service-57/a", "replicas/service-57/bad"])
         expect(summary).to_contain_text("0 replicas")
         expect(summary).to_be_focused()
-        assert abs(summary.bounding_box()["y"] - top) < 1
+        assert abs(place() - top) < 1
 
         page.reload()
         expect(page.get_by_label("Filter services")).to_have_value("E-5")

@@ -10,9 +10,10 @@ from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import UTC, datetime
 from itertools import chain
-from typing import NamedTuple, Self, final
+from typing import Self, final
 
 import attrs
+import msgspec
 
 from .errors import HistoryError
 from .publish import JSONValues, Publish
@@ -88,7 +89,7 @@ class Query:
     id: str | None = None
 
 
-class Record(NamedTuple):
+class Record(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """An entry as it is stored. The order of the fields is part of both stored formats."""
 
     id: str
@@ -113,7 +114,7 @@ class Record(NamedTuple):
         freed = sum(len(old.pop(key, b"")) + len(new.pop(key, b"")) for key in keys)
         erased = {**self.erased, **dict.fromkeys(keys, reason)}
         size = self.size - freed + len(keys) * len(reason.encode())
-        return self._replace(old=old, new=new, erased=erased, size=size)
+        return msgspec.structs.replace(self, old=old, new=new, erased=erased, size=size)
 
 
 #: Where gateways note who has stored what on a replica. That is traffic, and would crowd out edits.
@@ -129,21 +130,18 @@ def record_of(
         values: The JSON of what it sets.
         lasting: Gives the JSON of a key, or None if the key is absent or under a lease.
     """
-    if next(chain(values, publish.remove), "").startswith(STORED) and all(
-        key.startswith(STORED) for key in chain(values, publish.remove)
-    ):
-        return None
     new = values if publish.lease_id is None else {}
     old = {}
-    size = OVERHEAD_BYTES
+    size, is_traffic = OVERHEAD_BYTES, True
     for key in chain(values, publish.remove) if publish.remove else values:
+        is_traffic = is_traffic and key.startswith(STORED)
         if (json := lasting(key)) is not None:
             old[key] = json
             size += len(key.encode()) + len(json)
-    if not old and not new:
+        if key in new:
+            size += len(key.encode()) + len(new[key])
+    if is_traffic or not (old or new):
         return None
-    for key, json in new.items():
-        size += len(key.encode()) + len(json)
     if publish.message or publish.author:
         size += len(f"{publish.message}{publish.author}".encode())
     record = Record(id, time.time(), publish.author, publish.message, old, new, {}, size)

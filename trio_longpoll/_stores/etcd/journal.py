@@ -94,7 +94,7 @@ class EtcdJournal:
     async def read(self) -> Journal:
         found, is_cut = await self._read()
         records = [
-            record._replace(id=format_id(record.id, stored.create_revision))
+            msgspec.structs.replace(record, id=format_id(record.id, stored.create_revision))
             for stored, record in reversed(found)
         ]
         return Journal(self._most, records, dropped=is_cut)
@@ -195,7 +195,8 @@ class EtcdJournal:
 
 def revision_is(key: bytes, revision: int) -> EtcdRequest:
     """The comparison that a key was last written at a revision. An absent key's is zero."""
-    return {"key": key, "target": "MOD", "result": "EQUAL", "mod_revision": str(revision)}
+    # Equality is the default. It is left out, because etcd is slow to read each field of JSON.
+    return {"key": key, "target": "MOD", "mod_revision": str(revision)}
 
 
 def _put(key: bytes, value: bytes) -> EtcdRequest:

@@ -37,6 +37,7 @@ class Group:
         self.commit = Commit(hub.changes.position, hub.changes.horizon)
         self.commit.dropped = 0 if journal is None else journal.dropped
         self._snapshot_id = hub.changes.snapshot_id
+        self._next_id = format_id(hub.changes.epoch, hub.changes.position + 1)
         self._changes: list[Change] = []
 
     def is_empty(self) -> bool:
@@ -51,10 +52,8 @@ class Group:
         if publish.expect:
             check_expectations(publish.expect, self._get)
         remove = [key for key in publish.remove if self._get(key)] if publish.remove else []
-        if self._journal is not None:
-            next_id = format_id(self._hub.changes.epoch, self.commit.position + 1)
-            if record := record_of(publish, values, next_id, self._lasting):
-                self.commit.records.append(record)
+        if self._journal and (record := record_of(publish, values, self._next_id, self._lasting)):
+            self.commit.records.append(record)
         return self._add(values, remove, publish.lease_id)
 
     def forget(self, key: str, reason: str) -> str:
@@ -130,7 +129,8 @@ class Group:
     ) -> str:
         if values or remove:
             position = self.commit.position = self.commit.position + 1
-            self._snapshot_id = format_id(self._hub.changes.epoch, position)
+            self._snapshot_id = self._next_id
+            self._next_id = format_id(self._hub.changes.epoch, position + 1)
             change = Change(values, remove, expired, lease_id, position, self._snapshot_id)
             self._changes.append(change)
             latest = self.commit.latest

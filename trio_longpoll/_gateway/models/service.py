@@ -1,6 +1,6 @@
 """A service of model servers, and the questions that a gateway asks them on its own account."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, quote, urlencode
@@ -11,8 +11,8 @@ import trio
 from ..._core.errors import LongPollError
 from ..._core.source import Source
 from ..._http.messages.heads import Headers
-from ..._routing.policies.affinity import ConsistentHash, ModelAffinity
-from ..._routing.policies.policy import Policy
+from ..._routing.policies.affinity import LOAD_FACTOR, ConsistentHash, ModelAffinity, choose_by_key
+from ..._routing.policies.policy import Candidate, Policy, RoutingContext
 from ..._routing.policies.prefix import PrefixAffinity
 from ..._routing.replicas.member import Member
 from ..._routing.replicas.table import Table
@@ -29,9 +29,22 @@ AT_ONCE = 32
 PAGE = 100
 
 
+class _ByKey:
+    """Chooses among replicas that have as much of a prompt cached as each other."""
+
+    def __init__(self, then: Policy | None) -> None:
+        self._usual = ConsistentHash(then=then)
+
+    def choose(self, candidates: Sequence[Candidate], context: RoutingContext) -> Candidate | None:
+        if context.key is None or context.prefix is None:
+            return self._usual.choose(candidates, context)
+        # No cache is at stake here, and reading a long prompt holds up an engine's other calls.
+        return choose_by_key(candidates, context.key, LOAD_FACTOR, slack=0.5)
+
+
 def policy_for_models(then: Policy | None = None) -> Policy:
     """A long prompt goes where most of it is cached. Else its key decides, in every gateway."""
-    return ModelAffinity(then=PrefixAffinity(ConsistentHash(then=then)))
+    return ModelAffinity(then=PrefixAffinity(_ByKey(then)))
 
 
 class Asking(NamedTuple):

@@ -18,8 +18,10 @@ LOAD_SLACK = 4
 SAMPLE = 16
 
 
-def is_overloaded(each: Candidate, candidates: Sequence[Candidate], factor: float) -> bool:
-    if (excess := each.load - LOAD_SLACK) < 0:
+def is_overloaded(
+    each: Candidate, candidates: Sequence[Candidate], factor: float, slack: float = LOAD_SLACK
+) -> bool:
+    if (excess := each.load - slack) < 0:
         return False
     load = weight = 0.0
     for other in candidates[:: 1 + len(candidates) // SAMPLE]:
@@ -100,9 +102,16 @@ class ConsistentHash:
     def choose(self, candidates: Sequence[Candidate], context: RoutingContext) -> Candidate | None:
         if context.key is None:
             return self._then.choose(candidates, context)
-        first = None
-        for each in free_in_rank(candidates, digest(context.key)):
-            if not is_overloaded(each, candidates, self._load_factor):
-                return each
-            first = first or each
-        return first
+        return choose_by_key(candidates, context.key, self._load_factor, LOAD_SLACK)
+
+
+def choose_by_key(
+    candidates: Sequence[Candidate], key: str, factor: float, slack: float
+) -> Candidate | None:
+    """The first in the key's rank that is not overloaded, or else the first."""
+    first = None
+    for each in free_in_rank(candidates, digest(key)):
+        if not is_overloaded(each, candidates, factor, slack):
+            return each
+        first = first or each
+    return first

@@ -10,10 +10,9 @@ from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import UTC, datetime
 from itertools import chain
-from typing import Self, final
+from typing import NamedTuple, Self, final
 
 import attrs
-import msgspec
 
 from .errors import HistoryError
 from .publish import JSONValues, Publish
@@ -89,7 +88,7 @@ class Query:
     id: str | None = None
 
 
-class Record(msgspec.Struct, frozen=True, array_like=True, gc=False):
+class Record(NamedTuple):
     """An entry as it is stored. The order of the fields is part of both stored formats."""
 
     id: str
@@ -114,11 +113,12 @@ class Record(msgspec.Struct, frozen=True, array_like=True, gc=False):
         freed = sum(len(old.pop(key, b"")) + len(new.pop(key, b"")) for key in keys)
         erased = {**self.erased, **dict.fromkeys(keys, reason)}
         size = self.size - freed + len(keys) * len(reason.encode())
-        return msgspec.structs.replace(self, old=old, new=new, erased=erased, size=size)
+        return self._replace(old=old, new=new, erased=erased, size=size)
 
 
 #: Where gateways note who has stored what on a replica. That is traffic, and would crowd out edits.
 STORED = "_stored/"
+_NOTHING_ERASED: Mapping[str, str] = {}
 
 
 def record_of(
@@ -135,16 +135,18 @@ def record_of(
     size, is_traffic = OVERHEAD_BYTES, True
     for key in chain(values, publish.remove) if publish.remove else values:
         is_traffic = is_traffic and key.startswith(STORED)
+        key_size = len(key.encode())
         if (json := lasting(key)) is not None:
             old[key] = json
-            size += len(key.encode()) + len(json)
+            size += key_size + len(json)
         if key in new:
-            size += len(key.encode()) + len(new[key])
+            size += key_size + len(new[key])
     if is_traffic or not (old or new):
         return None
     if publish.message or publish.author:
         size += len(f"{publish.message}{publish.author}".encode())
-    record = Record(id, time.time(), publish.author, publish.message, old, new, {}, size)
+    fields = id, time.time(), publish.author, publish.message, old, new, _NOTHING_ERASED, size
+    record = tuple.__new__(Record, fields)  # This takes half as long as calling the class.
     return record if size <= ENTRY_BYTES else record.without(record.keys(), TOO_LARGE)
 
 

@@ -94,7 +94,7 @@ class EtcdJournal:
     async def read(self) -> Journal:
         found, is_cut = await self._read()
         records = [
-            msgspec.structs.replace(record, id=format_id(record.id, stored.create_revision))
+            record._replace(id=format_id(record.id, stored.create_revision))
             for stored, record in reversed(found)
         ]
         return Journal(self._most, records, dropped=is_cut)

@@ -51,7 +51,7 @@ _POSITION = "max(position, (SELECT coalesce(max(position), 0) FROM keys))"
 #: Rows of the history that are past its bounds are deleted in one commit of this many, or as soon
 #: as they may hold this many bytes. Deleting in each commit would add pages to each.
 TRIM_COMMITS = 64
-TRIM_BYTES = 1024 * 1024
+TRIM_BYTES = 256 * 1024
 
 #: SQLite before 3.32 takes 999 parameters in a statement.
 ROWS_A_STATEMENT = 128

@@ -116,7 +116,7 @@ def engines(run):
         "seconds": run.size(16, 1),
         "width": run.size(256, 64),
     }
-    for turn, subject in enumerate(run.turns(subjects, 3)):
+    for turn, subject in enumerate(run.turns(subjects, 6)):
         result = through(
             run, subject, "real_conversations", seed=101 + turn // len(subjects), **work
         )

@@ -63,7 +63,7 @@ SECTIONS = {
         Row("stalls", "the longest wait behind 250,000 keys", "wait behind the publish", "the most keys", (), ("lists of digits", "deep objects")),
         Row("startup", "opening a file of 100,000 keys", "start-up", "100,000 keys"),
         Row("durable", "one writer over HTTP, on SQLite", "1 writer", "ours on SQLite", ("etcd",), (), max),
-        Row("durable", "100 writers over HTTP, on SQLite", "100 writers", "ours on SQLite", ("etcd",), (), max),
+        Row("durable", "100 writers over HTTP, on SQLite", "100 writers", "ours on SQLite", ("etcd",), ("ours on SQLite, no history",), max),
         Row("durable", "one writer on `open_sqlite`", "1 writer", ON_SQLITE, (), (f"{ON_SQLITE}, no history",)),
         Row("durable", "100 writers on `open_sqlite`", "100 writers", ON_SQLITE, (), (f"{ON_SQLITE}, no history",)),
         Row("durable", "100 writers on `open_etcd`", "100 writers", ON_ETCD, (), (f"{ON_ETCD}, no history",)),

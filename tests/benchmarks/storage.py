@@ -70,13 +70,14 @@ def durable(run):
     measures = {1: "1 writer", many: f"{many} writers"}
     stores = [EMBEDDED, *run.present(etcd=ON_ETCD)]
     embedded = [each + ending for each in stores for ending in ("", NO_HISTORY)]
-    for subject in run.turns([SQLITE, *embedded, *run.present(etcd=ETCD)], 3):
+    for subject in run.turns([SQLITE, SQLITE + NO_HISTORY, *embedded, *run.present(etcd=ETCD)], 3):
         spans = {1: seconds / 2, many: seconds}
         if subject in embedded:
             with open_store(subject) as store:
                 found = [(trio.run(embedded_rate, store, *each), None) for each in spans.items()]
         else:
-            with open_subject(run, subject, durable=True) as server:
+            history = not subject.endswith(NO_HISTORY)
+            with open_subject(run, subject, durable=True, history=history) as server:
                 found = [write_rate(server.port, server.dialect, *each) for each in spans.items()]
         for measure, (rate, _) in zip(measures.values(), found, strict=True):
             run.record(measure, "a second", subject, rate)
@@ -85,7 +86,7 @@ def durable(run):
     run.target(measures[many], SQLITE, ETCD, at_least=2)
     run.target(measures[many], EMBEDDED, ETCD, at_least=2)
     run.target(measures[1], SQLITE, ETCD)
-    for store, measure in itertools.product(stores, measures.values()):
+    for store, measure in itertools.product([SQLITE, *stores], measures.values()):
         run.target(measure, store, store + NO_HISTORY, at_least=0.8)
 
     totals = run.size((100_000, 1_000_000), (20, 40))

@@ -12,12 +12,14 @@ from ..processes import resident_bytes
 from .reporting import arguments, asked, report
 
 
-async def main(path=None, limits=None, certificate=None, **settings):
+async def main(path=None, limits=None, certificate=None, history=True, **settings):
     if certificate:
         settings["ssl_context"] = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
         settings["ssl_context"].load_cert_chain(certificate)
     memory, start = resident_bytes(os.getpid()), time.perf_counter()
-    opening = trio_longpoll.open_sqlite(path) if path else trio_longpoll.open_host()
+    opening = (
+        trio_longpoll.open_sqlite(path, history=history) if path else trio_longpoll.open_host()
+    )
     limits = trio_longpoll.Limits(**limits or {})
     async with (
         opening as source,

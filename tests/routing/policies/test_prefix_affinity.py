@@ -6,6 +6,7 @@ from trio.testing import wait_all_tasks_blocked
 
 from tests.routing.fleet import at_once, open_fleet, spread
 from trio_longpoll import PrefixAffinity, RoundRobin
+from trio_longpoll._gateway.models.service import policy_for_models
 from trio_longpoll._routing.policies import prefix
 
 SYSTEM = "You answer questions about trains, briefly and politely. " * 20
@@ -25,6 +26,15 @@ async def test_a_conversation_stays_where_most_of_it_has_been_read(autojump_cloc
             for user in texts:
                 texts[user] += turn(user, number)
                 assert await router.call(None, prefix=texts[user]) == homes[user]
+
+
+async def test_only_a_long_new_conversation_leaves_a_busy_engine(autojump_clock):
+    async with open_fleet("abcd", policy=policy_for_models()) as (router, _):
+        home = await router.call(None, key="k", prefix=turn("a", 0))
+        assert await router.call(None, key="k", prefix=turn("b", 0)) == home
+        router.submit(trio.Event(), key="k")
+        assert await router.call(None, key="k") == home
+        assert await router.call(None, key="k", prefix=turn("c", 0)) != home
 
 
 async def test_a_short_prefix_counts_too(autojump_clock):

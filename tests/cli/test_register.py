@@ -13,8 +13,10 @@ import pytest
 import trio
 
 from tests.support.programs import free_port, require
-from trio_longpoll import SourceUnavailableError, open_host, open_router, open_server
+from trio_longpoll import Replica, SourceUnavailableError, open_host, open_router, open_server
+from trio_longpoll._cli.sidecar.listing import Checker, ServerListing
 from trio_longpoll._core.source import backend_of
+from trio_longpoll._routing.discovery.registration import Registrar
 from trio_longpoll.transports.http import HTTPTransport, Request
 
 from .running import finish, open_command
@@ -208,6 +210,30 @@ async def test_ctrl_c_unlists_the_server_and_does_not_reach_it(server, changes):
         await read_log_until(child, "unlisted")
         os.kill(pid, signal.SIGUSR1)  # With the server gone, there is nothing to wait for.
         assert (await finish(child))[0] == 9
+
+
+async def test_a_stop_before_the_first_write_is_answered_sees_the_record_gone(
+    host, changes, monkeypatch, caplog
+):
+    write = Registrar._write
+
+    async def write_unanswered(*arguments):
+        await write(*arguments)
+        await trio.sleep_forever()
+
+    async def passes():
+        return None
+
+    monkeypatch.setattr(Registrar, "_write", write_unanswered)
+    caplog.set_level("INFO")
+    listing = ServerListing(host, "s", Replica("a", "127.0.0.1:1"), 10)
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(listing.follow, Checker(passes, 1, 1, 1))
+        await changes()
+        nursery.cancel_scope.cancel()
+    assert await listing.confirm_removal()
+    assert await changes() is None
+    assert "unlisted 'a'" in caplog.text
 
 
 async def test_the_server_runs_on_for_the_whole_delay(server, changes):

@@ -65,7 +65,6 @@ class ServerListing:
         self.replica = replica
         self._ttl = ttl
         self._registrar = Registrar(source, service, replica, ttl)
-        self._may_be_listed = False
         self.unlisted_at = -math.inf
         #: When the source last lost keys. Infinite if it was out of reach as ``follow`` ended.
         self.disturbed_at = -math.inf
@@ -95,7 +94,7 @@ class ServerListing:
 
         Ending its lease should have removed it, but that is given up if the source is slow.
         """
-        if not self._may_be_listed:
+        if not self._registrar.may_have_written:
             return True
         try:
             if await self._registrar.remove_leftover():
@@ -104,7 +103,6 @@ class ServerListing:
             message = "could not unlist %r, so it may stay listed for %g s (--ttl): %s"
             logger.warning(message, self.replica.id, self._ttl, error)
             return False
-        self._may_be_listed = False
         logger.info("unlisted %r", self.replica.id)
         return True
 
@@ -123,7 +121,6 @@ class ServerListing:
         try:
             async with open_hidden_nursery() as nursery:
                 await nursery.start(partial(self._registrar.keep, wait_for_source=True))
-                self._may_be_listed = True
                 if not self._registrar.superseded:
                     logger.info("listed %r in %r, at %s", replica.id, self.service, replica.address)
                 await trio.sleep_forever()

@@ -53,6 +53,8 @@ class Registrar:
         self._written: tuple[Lease, str, Replica] | None = None
         #: The snapshot id of our last write that was answered.
         self.snapshot_id: str | None = None
+        #: A write that was never answered may have applied all the same.
+        self.may_have_written = False
         #: Whether the key held a successor's record when it was last read.
         self.superseded = False
         self._busy = False
@@ -146,6 +148,7 @@ class Registrar:
     async def _claim(self) -> None:
         if (predecessor := mark_of(await self._read())) is not None:
             self._replaceable.append(predecessor)
+        self.may_have_written = True
         await self._write(None)
 
     async def _watch(self) -> None:

@@ -208,7 +208,7 @@ class MemorySelector:
         key = self._keys.get(number)
         return key and key.events & key.fileobj.readiness()
 
-    def ready(self, timeout=0):
+    def ready(self, timeout=0, most=None):
         self._changed = {number: None for number in self._changed if self._events(number)}
         return [(number, self._events(number)) for number in self._changed]
 

@@ -28,6 +28,9 @@ logger = logging.getLogger("trio_longpoll.http")
 
 #: How many sockets, or other steps, are served before other tasks get a turn.
 BURST = 256
+#: How many sockets while steps are left over. Else callers that have had a change, and ask for the
+#: next, would hold it up for the rest.
+TRICKLE = 4
 
 #: While turns follow each other within this time, a turn lasts about as long, and waits for the
 #: sockets by itself. Waiting through trio costs as much as passing on a token. A turn that gives a
@@ -67,11 +70,11 @@ class Selector(selectors.DefaultSelector):
         except OSError as error:
             return not isinstance(error, BlockingIOError)
 
-    def ready(self, timeout: float = 0) -> list[tuple[int, int]]:
+    def ready(self, timeout: float = 0, most: int = BURST) -> list[tuple[int, int]]:
         """The number of each socket that is ready, and its events."""
         if sys.platform == "linux" and isinstance(self, selectors.EpollSelector):
             # Asking epoll itself saves a tenth of what it costs to pass on a token.
-            found: list[tuple[int, int]] = self._selector.poll(timeout, BURST)  # type: ignore[attr-defined]
+            found: list[tuple[int, int]] = self._selector.poll(timeout, most)  # type: ignore[attr-defined]
             return found
         return [(key.fd, events) for key, events in self.select(timeout)]
 
@@ -110,7 +113,7 @@ class Reactor:
         self._steps: deque[tuple[Callable[..., object], tuple[object, ...]]] = deque()
         self._sends: list[tuple[Sender, bytes, Callable[[], object] | None]] = []
         #: While steps are running: the sockets that are ready, once a step has asked.
-        self._is_stepping = False
+        self._is_stepping = self._has_steps_left = False
         self._ready: dict[int, int] | None = None
         self._leader: trio.lowlevel.Task | None = None
         self._followers: dict[trio.lowlevel.Task, None] = {}
@@ -224,7 +227,7 @@ class Reactor:
                     await self._selector.wait()
                 else:
                     await trio.sleep_forever()
-                self._take_turn()
+                self._take_turn(TRICKLE if self._has_steps_left else BURST)
         if self._scope.cancelled_caught:
             # The sockets come first, since an answer may have come while we stood still.
             for _ in range(len(self._watchers) // BURST):
@@ -238,7 +241,7 @@ class Reactor:
             except Exception:
                 logger.exception("a connection's timer has failed")
 
-    def _take_turn(self) -> int:
+    def _take_turn(self, most: int = BURST) -> int:
         """Serve the sockets that are ready, and go on for a moment if they keep coming.
 
         Returns how many more it could have served.
@@ -246,7 +249,7 @@ class Reactor:
         watchers, selector, began = self._watchers, self._selector, self.clock()
         is_busy = began - self.now < BUSY_SECONDS
         self._is_asleep, self.has_work_for_tasks, self.now = False, False, began
-        ready, left = selector.ready() if watchers and selector else [], BURST
+        ready, left = selector.ready(0, most) if watchers and selector else [], most
         while True:
             for number, events in ready:
                 if watcher := watchers.get(number):  # Else an earlier step has closed it.
@@ -268,6 +271,7 @@ class Reactor:
 
     def _run_steps(self) -> None:
         steps, self._is_stepping = self._steps, True
+        self._has_steps_left = len(steps) > BURST
         for _ in range(min(len(steps), BURST)):  # One that these add waits for the next turn.
             step, arguments = steps.popleft()
             try:

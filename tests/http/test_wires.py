@@ -15,7 +15,7 @@ from trio.testing import MockClock, wait_all_tasks_blocked
 
 from tests.support.network import Connection, MemoryNetwork
 from tests.support.wires import WireStream
-from trio_longpoll._http.sockets.reactor import Reactor, Selector
+from trio_longpoll._http.sockets.reactor import BURST, TRICKLE, Reactor, Selector
 from trio_longpoll._http.sockets.tls import TLS
 from trio_longpoll._http.sockets.wire import PIECE, Wire
 
@@ -225,3 +225,20 @@ async def test_a_socket_that_lives_on_in_a_child_does_not_disturb_the_next_with_
                 await new.receive_some()
             far.send(b"own")
             assert await new.receive_some() == b"own"
+
+
+async def test_a_long_run_of_steps_neither_waits_for_all_the_sockets_nor_starves_them(monkeypatch):
+    reactor, served, done = Reactor(), [], trio.Event()
+    on_ready = Wire.on_ready
+    monkeypatch.setattr(Wire, "on_ready", lambda *given: (served.append(1), on_ready(*given)))
+    with open_pairs(30, reactor) as pairs, trio.fail_after(20):
+        reactor.soon(lambda: [far.send(b"next") for _, far in pairs])
+        for _ in range(2 * BURST):
+            reactor.soon(int)
+        reactor.soon(lambda: (counts.append(len(served)), done.set()))
+        counts = []
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(reactor.run)
+            await done.wait()
+            nursery.cancel_scope.cancel()
+    assert counts == [2 * TRICKLE]

@@ -28,7 +28,7 @@ from ..errors import StoreError
 from .cluster import Cluster
 from .member import EtcdRequest
 from .messages import EtcdReply, KeyValue
-from .namespace import Namespace
+from .namespace import Namespace, revision_is
 from .reading import read_head, read_keys
 
 logger = logging.getLogger("trio_longpoll.etcd")
@@ -191,12 +191,6 @@ class EtcdJournal:
             known |= {at: _decode([each.key for each in wanted[at]], values) for at in missing}
         self._fetched = {at: known[at] for at in wanted}
         return [(keys[0], known[at]) for at, keys in wanted.items()], is_cut
-
-
-def revision_is(key: bytes, revision: int) -> EtcdRequest:
-    """The comparison that a key was last written at a revision. An absent key's is zero."""
-    # Equality is the default. It is left out, because etcd is slow to read each field of JSON.
-    return {"key": key, "target": "MOD", "mod_revision": str(revision)}
 
 
 def _put(key: bytes, value: bytes) -> EtcdRequest:

@@ -108,3 +108,9 @@ class Namespace:
         if not re.fullmatch(f"{self._lease_tag:04x}[0-9a-f]{{12}}", lease_id):
             raise lease_lost(lease_id)
         return str(int(lease_id, 16))
+
+
+def revision_is(key: bytes, revision: int) -> EtcdRequest:
+    """The comparison that a key was last written at a revision. An absent key's is zero."""
+    # Equality is the default. It is left out, because etcd is slow to read each field of JSON.
+    return {"key": key, "target": "MOD", "mod_revision": str(revision)}

@@ -12,7 +12,7 @@ from ..errors import StoreError
 from .cluster import Cluster
 from .member import EtcdMember, EtcdRequest
 from .messages import EtcdReply, KeyValue
-from .namespace import Namespace
+from .namespace import Namespace, revision_is
 from .refusals import CompactedError, NoSpaceError
 
 FIRST_PAGE_KEYS = 128
@@ -44,7 +44,7 @@ async def read_head(cluster: Cluster, namespace: Namespace, only: EtcdMember | N
     """Read the marker, and write one first if there is none."""
     key = namespace.marker_key
     while not (reply := await cluster.call("kv/range", {"key": key}, only=only)).kvs:
-        absent = {"key": key, "target": "MOD", "result": "EQUAL", "mod_revision": 0}
+        absent = revision_is(key, 0)
         # The revision is read after the raft index, so that the count cannot be too high.
         status = await _read_status(cluster)
         revision = (await cluster.call("kv/range", {"key": key})).header.revision

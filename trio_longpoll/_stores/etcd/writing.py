@@ -20,10 +20,10 @@ from ..._core.tasks.slices import in_slices
 from .cluster import Cluster
 from .copy import Held
 from .feed import EtcdFeed
-from .journal import EtcdJournal, revision_is
+from .journal import EtcdJournal
 from .member import EtcdRequest
 from .messages import EtcdReply
-from .namespace import Namespace
+from .namespace import Namespace, revision_is
 from .refusals import NoSpaceError, NoSuchLeaseError
 
 logger = logging.getLogger("trio_longpoll.etcd")

@@ -63,8 +63,8 @@ from ._routing.router import Router as Router
 from ._routing.statistics import Histogram as Histogram
 from ._routing.statistics import ReplicaStatistics as ReplicaStatistics
 from ._routing.statistics import RouterStatistics as RouterStatistics
-from ._routing.tasks.chunks import Chunks as Chunks
 from ._routing.tasks.pending import PendingCall as PendingCall
+from ._routing.tasks.streams import Chunks as Chunks
 from ._routing.transport import Connection as Connection
 from ._routing.transport import Reply as Reply
 from ._routing.transport import StreamingConnection as StreamingConnection

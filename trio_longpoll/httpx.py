@@ -24,7 +24,7 @@ from ._routing.errors import (
     ReplicaUnavailableError,
 )
 from ._routing.router import Router, stream_upload
-from ._routing.tasks.chunks import Chunks
+from ._routing.tasks.streams import Chunks
 from .transports.http._messages import Headers, Request
 from .transports.http._upload import Upload, UploadError, UploadTimeoutError
 

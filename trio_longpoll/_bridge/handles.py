@@ -19,8 +19,8 @@ from .._routing.discovery.registration import Registration
 from .._routing.replica import Replica
 from .._routing.router import Router
 from .._routing.statistics import RouterStatistics
-from .._routing.tasks.chunks import Chunks
 from .._routing.tasks.pending import PendingCall
+from .._routing.tasks.streams import Chunks
 from .forks import Reopener
 from .jobs import CallTimeoutError, Job, deadline_after, run_briefly
 from .mailboxes import BatchMailbox, Mailbox

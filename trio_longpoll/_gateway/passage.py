@@ -20,9 +20,8 @@ from .bodies import SMALL_BYTES, Gathering, take_part, too_large
 from .errors import GatewayError, as_gateway_error, new_request_id
 from .headers import HeaderRules
 from .keys import Keys, Tenant
-from .plan import Plan
 from .relay import Relay
-from .settings import GatewaySettings
+from .settings import GatewaySettings, Plan
 
 logger = logging.getLogger("trio_longpoll.gateway")
 access_logger = logging.getLogger("trio_longpoll.gateway.access")

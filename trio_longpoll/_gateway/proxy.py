@@ -16,8 +16,7 @@ from .models.service import ModelService
 from .monitoring import HEALTH_PATH, Monitoring
 from .passage import Passage, Shared
 from .paths import OWN_PREFIX, Routes
-from .plan import Plan
-from .settings import GatewaySettings
+from .settings import GatewaySettings, Plan
 
 _is_priority = re.compile(rb"[+-]?\d{1,9}").fullmatch
 

@@ -39,8 +39,7 @@ from ..transports.http._transport import HTTPConnection
 from .bodies import REPLAY_BYTES, Upload
 from .errors import ROUTING_ERRORS, GatewayError, as_gateway_error, from_routing
 from .headers import HeaderRules, response_lines
-from .plan import Plan
-from .settings import GatewaySettings
+from .settings import GatewaySettings, Plan
 
 #: How long a replica has to say "100 Continue". Some servers never do.
 CONTINUE_SECONDS = 1.0

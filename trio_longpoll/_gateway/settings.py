@@ -1,12 +1,15 @@
-"""What the operator has decided about requests, checked once."""
+"""What is decided ahead of a request: by the operator, and from its head."""
 
 from collections.abc import Iterable
-from typing import Literal
+from typing import Any, Literal
 
 import attrs
 
 from .._core.arguments import check_count, check_seconds, check_text
-from .._http.messages.heads import is_valid_header
+from .._http.messages.heads import Headers, is_valid_header
+from .._routing.calls.call import CallSpec
+from .._routing.calls.door import Door
+from .keys import Tenant
 
 #: RFC 9110 §9.2.1: these change nothing, so they may always be sent twice.
 SAFE_METHODS = frozenset({"GET", "HEAD", "OPTIONS", "TRACE"})
@@ -57,3 +60,23 @@ def _check_token(text: str, argument: str) -> str:
     if not is_valid_header(check_text(text, argument).encode(errors="replace"), b""):
         raise ValueError(f"{argument} must be one word, with no space or colon: {text!r}")
     return text
+
+
+@attrs.define(eq=False)
+class Plan:
+    """What follows from a head that has passed every check. Requests with that head share it."""
+
+    door: Door
+    spec: CallSpec
+    tenant: Tenant | None
+    #: How many seconds its caller will wait for a response.
+    patience: float
+    #: The headers to pass on, and what ``HeaderRules.encode`` has made of them.
+    headers: Headers
+    lines: bytes
+    has_host: bool
+    is_websocket: bool
+    #: The longest body that is read whole in order to route it. With 0, a long one is passed on.
+    reads_body: int = 0
+    #: For a service of models, what ``models/passage.py`` has made of the head.
+    of_models: Any = None

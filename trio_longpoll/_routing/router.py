@@ -1,7 +1,8 @@
 """The router, as its callers see it."""
 
 import math
-from contextlib import AbstractAsyncContextManager
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from types import GenericAlias, MappingProxyType
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, final
 
@@ -9,19 +10,20 @@ import trio
 from msgspec.structs import replace
 
 from .._core.arguments import check_number
-from .calls.call import Where, describe
+from .._core.tasks.nursery import open_hidden_nursery
+from .callbacks import check_callback
+from .calls.call import CallSpec, Where, describe
 from .calls.door import Door
 from .errors import BackPressureError
 from .replica import Replica
+from .replicas.member import Member
 from .statistics import ReplicaStatistics, RouterStatistics
-from .tasks.broadcast import broadcast
 from .tasks.callback_runner import CallbackRunner
-from .tasks.chunks import Chunks
 from .tasks.driver import Driver
-from .tasks.nesting import latest_call
+from .tasks.nesting import latest_call, open_frame
 from .tasks.pending import PendingCall
-from .tasks.reservation import reserve
-from .tasks.streams import Feeding, Streams
+from .tasks.streams import Chunks, Feeding, Streams
+from .transport import Reply
 
 RequestT = TypeVar("RequestT")
 ResponseT = TypeVar("ResponseT")
@@ -195,7 +197,28 @@ class Router(Generic[RequestT, ResponseT, ChunkT]):
         is the attempt, so ``attempt_timeout`` bounds it, and it must then nest like a cancel scope.
         """
         spec = describe(None, key, model, where, False, priority, prefix, tenant)
-        return reserve(self._driver, replace(spec, is_reservation=True))
+        return self._lend_slot(replace(spec, is_reservation=True))
+
+    @asynccontextmanager
+    async def _lend_slot(self, spec: CallSpec) -> AsyncIterator[Replica]:
+        """The caller's block stands in for the transport."""
+        driver, door = self._driver, self._door
+        call, frame = door.enter(spec), open_frame(driver)
+        try:
+            await trio.lowlevel.cancel_shielded_checkpoint()
+            attempt = await driver.wait(call)
+            interruptions: list[Exception] = []
+            try:
+                with driver.watching(call, attempt, interruptions):
+                    yield attempt.member.replica
+            except Exception as error:
+                driver.failed(call, frame, attempt, error, ours=error in interruptions)
+                raise
+            door.answered(call, attempt, Reply(None))
+            frame.answered_by = attempt.member.replica
+        finally:
+            door.leave(call)
+            frame.close()
 
     async def broadcast(
         self, request: RequestT, *, where: Where | None = None
@@ -209,8 +232,36 @@ class Router(Generic[RequestT, ResponseT, ChunkT]):
         Raises:
             NoReplicaError: No membership came within ``no_replica_timeout``.
         """
-        spec = describe(request, where=where)
-        return await broadcast(self._driver, spec, self._membership)
+        door, table = self._door, self._table
+        if where is not None:
+            check_callback(where, "where")
+        door.guard.check()
+        await trio.lowlevel.checkpoint()
+        if table.snapshot_id is None:
+            with trio.move_on_after(table.settings.no_replica_timeout):
+                await self._membership.wait()
+        door.guard.check()
+        if table.snapshot_id is None:
+            raise door.queue.placement.no_replica()
+        members = [m for m in table.members.values() if where is None or where(m.replica)]
+        results: dict[Member, ResponseT | Exception] = {}
+        answered = trio.Event()
+
+        async def call_one(member: Member) -> None:
+            try:
+                call = door.enter(CallSpec(request, only=member))
+                results[member] = await self._driver.call(call)
+            except Exception as error:
+                results[member] = error
+            if len(results) == len(members):
+                answered.set()
+
+        async with open_hidden_nursery() as nursery:
+            for member in members:
+                nursery.start_soon(call_one, member)
+            if members:
+                await answered.wait()
+        return {member.replica.id: results[member] for member in members}
 
     def statistics(self) -> RouterStatistics:
         """Return counts for monitoring and debugging. This works from any thread."""

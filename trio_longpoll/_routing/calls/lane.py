@@ -14,8 +14,7 @@ from collections.abc import Iterator
 
 import attrs
 
-from ..replicas.leavers import Leavers
-from ..replicas.pool import Pool
+from ..replicas.pool import Leavers, Pool
 from .call import Call
 
 #: A call is passed over once it has less time left than ``MARGIN`` times the ``LIKELY`` quantile of

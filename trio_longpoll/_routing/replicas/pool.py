@@ -8,8 +8,28 @@ import attrs
 from ..policies.candidates import CandidateSet
 from ..replica import Replica
 from .history import History
-from .leavers import Leavers
 from .limit import Limit, Times
+
+#: The newest goes first once this many callers have left, and until none has for ``MEMORY`` times
+#: as long as they had waited.
+LEAVERS = 3
+MEMORY = 10
+
+
+@attrs.define(eq=False)
+class Leavers:
+    """Whether the waiting callers of a lane or a pool are giving up, so the newest goes first."""
+
+    _count: int = 0
+    _forget_at: float = -math.inf
+
+    def are_many(self, now: float) -> bool:
+        return self._count >= LEAVERS and now < self._forget_at
+
+    def add(self, waited: float, now: float) -> None:
+        self._count = self._count + 1 if now < self._forget_at else 1
+        self._forget_at = max(self._forget_at, now + MEMORY * waited)
+
 
 #: Stands for every model that no replica lists. Only those that list none can serve it.
 UNLISTED = ""

@@ -41,9 +41,8 @@ class Gathering:
     _claim: Claim = attrs.Factory(Claim)
 
     def add(self, part: bytes) -> None:
-        if (
-            self._parts and len(self._parts[-1]) < 1024
-        ):  # Tiny parts would take more than they hold.
+        # A list of tiny parts would take far more memory than the budget is charged for.
+        if self._parts and len(self._parts[-1]) < 1024:
             self._parts[-1] += part
         else:
             self._parts.append(part)
@@ -53,8 +52,8 @@ class Gathering:
             raise too_large(self.limit, self.limit_name)
         if not budget.grow(self._claim, size):
             if size > budget.limit:
-                raise too_large(budget.limit, _BUDGET)
-            detail = f"other bodies fill the {budget.limit} bytes of {_BUDGET}"
+                raise too_large(budget.limit, "max_buffered_bytes")
+            detail = f"other bodies fill the {budget.limit} bytes of max_buffered_bytes"
             raise GatewayError(503, "overloaded", detail)
 
     def take(self) -> bytes:
@@ -63,14 +62,11 @@ class Gathering:
 
     def assign_to(self, owner: Hashable) -> None:
         if not self.budget.assign(self._claim, owner):
-            detail = f"other bodies of this tenant or model fill their share of {_BUDGET}"
+            detail = "other bodies of this tenant or model fill their share of max_buffered_bytes"
             raise GatewayError(503, "overloaded", detail)
 
     def drop(self) -> None:
         self.budget.release(self._claim)
-
-
-_BUDGET = "max_buffered_bytes"
 
 
 class Upload:

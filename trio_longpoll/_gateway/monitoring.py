@@ -1,6 +1,7 @@
 """The gateway's own paths: health, readiness and metrics."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from msgspec.json import encode
@@ -38,16 +39,16 @@ class Monitoring:
         if name == b"metrics":
             self._answer_metrics(request)
             return
+        body: dict[str, object] = {"status": "ok"}
         if name == b"ready":
             if request.connection.server.is_draining:
                 raise GatewayError(503, "stopping", "the gateway is about to stop")
             self._check_ready(model_in_query(request.head.query))
-            if self._models and self._may_see_all(request):
-                catalogs = [each.catalog for each in self._models.values()]
-                models = {name: self._has(name) for each in catalogs for name in each.names()}
-                request.answer(200, JSON, encode({"status": "ok", "models": models}) + b"\n")
-                return
-        request.answer(200, JSON, b'{"status":"ok"}\n')
+            if catalogs := [each.catalog for each in self._models.values()]:
+                with suppress(GatewayError):
+                    self._check_may_see_all(request)
+                    body["models"] = {m: self._has(m) for each in catalogs for m in each.names()}
+        request.answer(200, JSON, encode(body) + b"\n")
 
     def _check_ready(self, model: str | None) -> None:
         """Every service must have a usable replica; for a model, some service must."""
@@ -64,13 +65,6 @@ class Monitoring:
             for table in tables
             for each in table.aliases.get(model, [model])
         )
-
-    def _may_see_all(self, request: Request) -> bool:
-        try:
-            self._check_may_see_all(request)
-        except GatewayError:
-            return False
-        return True
 
     def _check_may_see_all(self, request: Request) -> None:
         """A tenant is not to learn who else there is, or which models it may not use."""

@@ -111,7 +111,7 @@ class Relay:
         request.on_change, caller.deadline.action = self._on_caller, self._on_timer
         caller.deadline.set(self._reply_at)
         request.watch()
-        self._reactor.soon(self._begin)  # The requests of one turn go on together.
+        self._reactor.soon(self._begin)  # Sending the requests of one turn together is cheaper.
 
     # Attempts
 

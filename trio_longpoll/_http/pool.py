@@ -200,7 +200,8 @@ class Pool:
         while self._idle:
             connection, _ = self._idle.popitem()
             if self.reactor.clock() - connection.idle_since > self._kept_seconds * 0.75:
-                self._idle[connection] = None  # It stays, to show how long the server keeps one.
+                # It is too old to risk. Left open, it shows how long the server keeps one.
+                self._idle[connection] = None
                 break
             connection.on_change = None
             if connection.wire.is_quiet():

@@ -67,14 +67,8 @@ def find_route(method: str, path: bytes) -> Route:
     reads = method in ("GET", "HEAD")
     if method == "POST" and name in _RUNS_MODEL:
         makes = name == b"responses"
-        return Route(
-            "inference",
-            "responses" if makes else "",
-            "",
-            makes,
-            _RUNS_MODEL[name],
-            name.startswith(b"messages"),
-        )
+        collection, is_anthropics = "responses" if makes else "", name.startswith(b"messages")
+        return Route("inference", collection, "", makes, _RUNS_MODEL[name], is_anthropics)
     if method == "GET" and name == b"realtime":
         return Route("inference")
     if reads and name == b"health":

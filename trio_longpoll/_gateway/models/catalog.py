@@ -148,7 +148,8 @@ class Catalog:
         if name in table.models or UNLISTED in table.models or not table.members:
             return name, name
         self._survey()
-        if name in self._listed_at:  # It is, or was, some replica's own. No other may stand in.
+        # A model whose replica is down or restarting must not be answered by another model.
+        if name in self._listed_at:
             is_down = any(name in models for models in self._models.values() if models)
             if is_down or table.clock() < self._listed_at[name] + RESTART_SECONDS:
                 return name, name

@@ -72,9 +72,8 @@ def plan_for_models(
     # A file of requests can name any model, so it would get round a key's list of them.
     is_batch = route.collection == "batches" and not route.id and head.method == "POST"
     # An engine may read an oddly spelt prefix as one of its own routes.
-    is_odd = path.removeprefix(service.base).find(b"/v1/") > 0 and not head.path.startswith(
-        path[:-1]
-    )
+    has_prefix = path.removeprefix(service.base).find(b"/v1/") > 0
+    is_odd = has_prefix and not head.path.startswith(path[:-1])
     is_special = route.kind == "other" or is_odd or (is_batch and allowed is not None)
     if is_special and tenant and not path.startswith(tenant.rights.paths):
         detail = "this key may not call this path; an operator can add it to the key's `paths`"
@@ -89,7 +88,8 @@ def plan_for_models(
         body_kind = "json" if is_json or route.kind in ("inference", "stored") else None
     elif head.method == "POST" and route.kind == "inference":
         body_kind = "form"
-    names_a_batch = route.collection.endswith("batches")  # It comes to name its files of results.
+    # A batch that has finished names its files of results, which are new things too.
+    names_a_batch = route.collection.endswith("batches")
     return ModelPlan(
         *(service, route, body_kind, reading.model_in_query(head.query), allowed),
         (stated_tenant or (tenant.name if tenant else ""))[:100],
@@ -169,14 +169,14 @@ class ModelPassage(Passage):
         elif own.route.kind == "inference":
             self._check_unnamed(own)
         key, prefix = given.key, None
-        if key is not None:
-            pass
-        elif messages := fields.messages or (own.is_conversation and fields.input):
-            key, prefix = reading.read_conversation(fields, messages)
-        elif own.route.kind == "stored":
-            key = f"things of {own.owner}"  # Those that one request uses must be on one replica.
-        else:
-            prefix = reading.read_prompt(fields)
+        if key is None:
+            if messages := fields.messages or (own.is_conversation and fields.input):
+                key, prefix = reading.read_conversation(fields, messages)
+            elif own.route.kind == "stored":
+                # A later request may use several of them, so they must be on one replica.
+                key = f"things of {own.owner}"
+            else:
+                prefix = reading.read_prompt(fields)
         if own.makes_a_thing and fields.store is not False:
             self._check_chosen_id(own, fields.request_id)
             self._read = bytearray()
@@ -359,18 +359,15 @@ class ModelPassage(Passage):
         facts: dict[str, Any] = {"request_id": self.id_line.split()[1].decode()}
         if (plan := self.request.head.notes) is not None:
             own: ModelPlan = plan.of_models
-            has_counts = self._counts and own.route.runs_model
-            taken, given = (
-                tokens_of(self._counts, own.route.is_anthropics) if has_counts else (None, None)
-            )
             facts |= {
                 "tenant": own.label or None,
                 "model": self._named and self._label(own),
                 "queue_seconds": round(self.waited, 4),
                 "first_token_seconds": self._first and round(self._first, 4),
-                "input_tokens": taken,
-                "output_tokens": given,
             }
+            if self._counts and own.route.runs_model:
+                counts = tokens_of(self._counts, own.route.is_anthropics)
+                facts["input_tokens"], facts["output_tokens"] = counts
         return {name: value for name, value in facts.items() if value is not None}
 
 

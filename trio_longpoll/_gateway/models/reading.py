@@ -100,9 +100,8 @@ def read_conversation(fields: Fields, messages: Any) -> tuple[str | None, str | 
             texts.append(text := text if type(text) is str else _text_of(text))
             if key is None and message.get("role", "user") == "user":
                 key = "\n".join(texts)
-                if (
-                    len(key) > 4 * SHORT
-                ):  # Where two openings differ, it is nearly always at an end.
+                # Hashing all of a long one is costly, and two nearly always differ at an end.
+                if len(key) > 4 * SHORT:
                     key = f"{len(key)}{key[:SHORT]}{text[:SHORT]}{text[-2 * SHORT :]}"
     whole = "\n".join(texts)
     if key and len(whole) < SHORT:

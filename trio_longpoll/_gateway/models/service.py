@@ -64,11 +64,7 @@ class ModelService:
     """
 
     def __init__(
-        self,
-        table: Table,
-        base: bytes,
-        authorization: bytes | None,
-        store: Source | None,
+        self, table: Table, base: bytes, authorization: bytes | None, store: Source | None
     ) -> None:
         self.table, self.base, self.has_tenants = table, base, store is not None
         self._authorization = authorization

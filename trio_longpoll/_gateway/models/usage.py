@@ -51,7 +51,8 @@ def tokens_of(counts: dict[bytes, bytes], is_anthropics: bool) -> tuple[int, int
 
     Anthropic's API, and the timings of llama.cpp, count what was cached apart from the rest.
     """
-    if b"prompt_tokens" in counts and not is_anthropics:  # There it is a tool's own argument.
+    # Anthropic's API has no such count, so there the name can only be an argument of a tool.
+    if b"prompt_tokens" in counts and not is_anthropics:
         return int(counts[b"prompt_tokens"]), int(counts.get(b"completion_tokens", 0))
     *taken, given = _USAGE if b"output_tokens" in counts or b"input_tokens" in counts else _TIMINGS
     return sum(int(counts.get(each, 0)) for each in taken), int(counts.get(given, 0))

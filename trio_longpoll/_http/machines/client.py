@@ -62,18 +62,9 @@ class Client:
     __slots__ = (
         *("_early_limit", "_fault", "_head_only", "_is_chunked", "_is_reusable", "_is_streamed"),
         *("_known", "_may_switch", "_parser", "_sends_more", "_so_far", "_unparsed", "_untaken"),
-        *(
-            "_whole_at",
-            "_is_between_lines",
-            "on_chunk",
-            "body_received",
-            "chunks",
-            "endpoint",
-            "error",
-            "head",
-            "headers",
-        ),
-        *("interim", "is_last_request", "on_body", "on_change", "status", "wire"),
+        *("_is_between_lines", "_whole_at", "body_received", "chunks", "endpoint", "error", "head"),
+        *("headers", "interim", "is_last_request", "on_body", "on_change", "on_chunk", "status"),
+        "wire",
     )
 
     head: Head
@@ -223,7 +214,7 @@ class Client:
             size = len(data) - data.find(b"\n") - 3
             if size and data.startswith(b"%x\r\n" % size) and self.on_chunk(data, size):
                 return
-        if self.body_received and self.status != 101:  # No one has asked for this.
+        if self.body_received and self.status != 101:  # No request is under way, so it is rubbish.
             self.ended()
             return
         known, self._known = self._known, None  # Only the first read can be a whole response.
@@ -339,9 +330,10 @@ class Client:
         status, version = parser.get_status_code(), parser.get_http_version()
         if version != "1.1" and self.header(b"transfer-encoding") is not None:
             self._fault = f"HTTP/{version} has no Transfer-Encoding"  # RFC 9112 §6.1
+        # RFC 9112 §6.3 gives no 1xx a body, but llhttp reads one for those that it does not know.
         if 103 < status < 200 and (
             self.header(b"transfer-encoding") or (self.header(b"content-length") or b"").strip(b"0")
-        ):  # RFC 9112 §6.3 gives no 1xx a body, but llhttp reads one for those it does not know.
+        ):
             self._fault = "an interim response has a body"
         elif status == 101 and not (self._may_switch and parser.should_upgrade()):
             self._fault = "it switches to a protocol that it does not name, or was not offered"

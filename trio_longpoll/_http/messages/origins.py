@@ -40,9 +40,8 @@ def preflight_method(method: str, headers: Headers) -> bytes | None:
     """The method that a preflight asks about, or None if this request is not one."""
     if method != "OPTIONS" or find_header(headers, b"authorization") is not None:
         return None
-    return find_header(headers, b"origin") and find_header(
-        headers, b"access-control-request-method"
-    )
+    asked = find_header(headers, b"access-control-request-method")
+    return find_header(headers, b"origin") and asked
 
 
 def permission(preflight: Headers, methods: bytes) -> Headers:

@@ -46,9 +46,8 @@ class Network:
             in_use = error.errno == errno.EADDRINUSE
             reason = "the port is in use; pick another, or 0 for any" if in_use else error.strerror
             raise OSError(error.errno, f"cannot listen on {host} port {port}: {reason}") from None
-        if hasattr(
-            socket, "TCP_USER_TIMEOUT"
-        ):  # For a peer that vanishes with data unacknowledged.
+        # Without this, the kernel goes on resending to a peer that has vanished for many minutes.
+        if hasattr(socket, "TCP_USER_TIMEOUT"):
             milliseconds = int(min(send_timeout, 86400) * 1000)
             made.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
         return _set_up(made)

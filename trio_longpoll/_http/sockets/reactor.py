@@ -112,8 +112,8 @@ class Reactor:
         self._pid = os.getpid()
         self._steps: deque[tuple[Callable[..., object], tuple[object, ...]]] = deque()
         self._sends: list[tuple[Sender, bytes, Callable[[], object] | None]] = []
-        #: While steps are running: the sockets that are ready, once a step has asked.
         self._is_stepping = self._has_steps_left = False
+        #: While steps are running: the sockets that are ready, once a step has asked.
         self._ready: dict[int, int] | None = None
         self._leader: trio.lowlevel.Task | None = None
         self._followers: dict[trio.lowlevel.Task, None] = {}
@@ -124,9 +124,8 @@ class Reactor:
         """Say which events of a socket matter. That must be none before it is closed."""
         if self._selector is None:
             self._selector = self.selector_type()
-        if not (
-            self._watchers and hasattr(self._selector, "fileno")
-        ):  # The leader would not notice.
+        # The leader notices a change only if it is waiting for the selector itself.
+        if not (self._watchers and hasattr(self._selector, "fileno")):
             self._interrupt()
         if events:
             change = self._selector.modify if number in self._watchers else self._selector.register

@@ -57,7 +57,7 @@ class Lane:
 
         If each user is a tenant, a lane holds one call, so the order between lanes is the queue's.
         """
-        next_up = (self.timely or self.late)[-self.leavers.are_many(now)]
+        next_up = (self.timely or self.late)[-1 if self.leavers.are_many(now) else 0]
         turn = -next_up.number if self.pool.leavers.are_many(now) else next_up.number
         return -self.priority, self.running, self.used_seconds, turn
 
@@ -82,7 +82,10 @@ class Lane:
                 yield call
             elif self.discard(call):
                 insort(self.late, call, key=_best_chance_first)
-            place += -1 if newest_first else len(calls) == before  # The call may have gone.
+            if newest_first:
+                place -= 1
+            elif len(calls) == before:  # Else the call has gone, and the next is in its place.
+                place += 1
 
     def reconsider(self, now: float) -> None:
         """Give the calls that were passed over their turn back, in case calls have got quicker."""

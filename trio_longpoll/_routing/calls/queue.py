@@ -83,7 +83,7 @@ class Queue:
         """End a call: free its slot and pass it on, or give up its place."""
         lane, attempt = call.lane, call.attempt
         call.has_left, call.wake = True, None
-        call.error = None  # Its traceback holds the call.
+        call.error = None  # Its traceback refers to the call, which would be a cycle.
         if attempt is None:
             gave_up &= self._dequeue(call)
             lane.pool.short_at = now
@@ -369,7 +369,11 @@ def _find_deadline(call: Call) -> None:
 
 
 def _is_spared_a_try(lane: Lane, member: Member) -> bool:
-    """A slot that the replica may well refuse is left to a tenant that holds more."""
+    """Whether to leave this slot to a tenant that holds more.
+
+    A replica that sheds load is offered one call more now and then, to see if it has room. That
+    call may well be refused, so it should be the flooding tenant's and not a quiet one's.
+    """
     pool = lane.pool
     if pool.busiest is None or lane.running > pool.busiest.running:
         pool.busiest = lane

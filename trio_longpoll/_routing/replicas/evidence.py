@@ -166,7 +166,8 @@ def _learn_limit(table: Table, attempt: Attempt, seconds: float, now: float) -> 
     limit.adjust(taken, member.streams, member.replica.max_ongoing_requests, now)
     if is_of_a_flood and limit.target:
         _watch_flood(table, attempt, seconds, now)
-    # One such answer may be luck: another call may have ended while this one was on its way.
+    # An answer beyond what it is known to take counts only in part. It may be luck: another call
+    # may have ended while this one was on its way.
     member.slots.proven += (attempt.ahead + 1 > member.slots.proven) / ENOUGH
     table.apply_limit(member)
 

@@ -137,7 +137,8 @@ class Limit:
         Returns whether it has cut the limit because the replica has been seen to queue.
         """
         calm, recent, has_answered = self._times.calm(), self._times.recent, self._times.count > 0
-        # What passes for calm may have been other routers' queue, so silence leaves no margin.
+        # A caller who leaves before a calm reply could have come shows nothing. That time gets a
+        # margin, unless the replica has gone silent: it may include other routers' queue already.
         if seconds < (1 if now - self._answered_at > patience else NOTICEABLE) * exp(calm):
             return False
         outwaited = seconds >= slowest

@@ -119,12 +119,7 @@ def bench(session: nox.Session) -> None:
         session.install("ray[serve]")
     if not re.search(r"--(no-peers|without[ =]vllm|help)", arguments):
         session.install("vllm-router")
-    variables = {}
-    if not re.search(r"--(no-peers|without[ =]release|release-python|help)", arguments):
-        folder = session.cache_dir.resolve() / "release"
-        session.run("python", "tests/release/install.py", folder)
-        variables["RELEASE_PYTHON"] = str(folder / "bin" / "python")
-    session.run("python", "-m", "tests.benchmarks", *session.posargs, env=variables)
+    session.run("python", "-m", "tests.benchmarks", *session.posargs)
 
 
 @nox.session

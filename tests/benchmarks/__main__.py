@@ -6,6 +6,8 @@ import signal
 import sys
 import time
 import traceback
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from . import (
@@ -45,7 +47,6 @@ BENCHMARKS = {
         large_work.herd,
         storage.durable,
         storage.startup,
-        routing.overhead,
         routing.choosing,
         routing.calls,
         faces.faces,
@@ -66,12 +67,12 @@ BENCHMARKS = {
         discovery.pods,
         simulated.policies,
         simulated.leaving,
-        simulated.stopping,
         simulated.shedding,
+        simulated.sharing,
+        simulated.stopping,
         simulated.priority,
         simulated.hedging,
         simulated.silence,
-        simulated.sharing,
     )
 }
 
@@ -92,12 +93,6 @@ def parse(words):
     place = parser.add_mutually_exclusive_group().add_argument
     place("--out", type=Path, metavar="FILE", help="default: build/benchmarks.json")
     place("--publish", action="store_true", help="write the results into docs/performance.md")
-    add(
-        "--release-python",
-        default=os.environ.get("RELEASE_PYTHON"),
-        metavar="PATH",
-        help="for overhead, an interpreter that has the release; default: $RELEASE_PYTHON",
-    )
     add(
         "--ray-python",
         default=os.environ.get("RAY_PYTHON", sys.executable),
@@ -122,33 +117,47 @@ def find_peers(options):
     for name in peers.NAMES:
         if options.no_peers or name in options.without:
             continue
-        if program := peers.find(name, options.ray_python, options.release_python):
+        if program := peers.find(name, options.ray_python):
             found[name] = program
         else:
             print(f"{name} is not installed, and is left out", file=sys.stderr)
     return found
 
 
+def measure(name, options, found):
+    """Run one benchmark. Return its results, or None if it failed, and its seconds."""
+    start, run = time.monotonic(), Run(options.tiny, options.repeat, found)
+    try:
+        BENCHMARKS[name](run)
+    except Exception:
+        traceback.print_exc()
+        return None, time.monotonic() - start
+    return report.describe(BENCHMARKS[name], run), time.monotonic() - start
+
+
+def measure_all(options, found):
+    """Timed benchmarks get the machine to themselves. Simulations then share its cores."""
+    names, one = options.names or BENCHMARKS, partial(measure, options=options, found=found)
+    simulations = [name for name in names if BENCHMARKS[name].__module__ == simulated.__name__]
+    yield from ((name, one(name)) for name in names if name not in simulations)
+    with ProcessPoolExecutor() as pool:
+        yield from zip(simulations, pool.map(one, simulations), strict=True)
+
+
 def main(words=None):
     """Return 1 if a benchmark failed to run. A missed target is a result, not a failure."""
     options = parse(words)
-    found = find_peers(options)
     results, failed, began = {}, [], time.monotonic()
-    for name in options.names or BENCHMARKS:
-        benchmark, start = BENCHMARKS[name], time.monotonic()
-        print(f"\n## {name}: {benchmark.__doc__}\n", flush=True)
-        run = Run(options.tiny, options.repeat, found)
-        try:
-            benchmark(run)
-        except Exception:
-            traceback.print_exc()
+    for name, (result, seconds) in measure_all(options, find_peers(options)):
+        print(f"\n## {name}: {BENCHMARKS[name].__doc__}\n", flush=True)
+        if result is None:
             failed.append(name)
             continue
-        results[name] = report.describe(benchmark, run)
-        kept = report.save(options.out, name, results[name])
+        results[name] = result
+        kept = report.save(options.out, name, result)
         if options.publish:
             page.write(page.PATH, kept)
-        print(f"{tables.of_benchmark(results[name])}\n({time.monotonic() - start:.0f} s)")
+        print(f"{tables.of_benchmark(result)}\n({seconds:.0f} s)", flush=True)
 
     verdicts = [(name, each["met"]) for name in results for each in results[name]["targets"]]
     missed = dict.fromkeys(name for name, met in verdicts if met is False)

@@ -70,7 +70,6 @@ SECTIONS = {
         Row("durable", "the file after a million publishes", "the SQLite file and its log", "after 1,000,000 publishes", (), ("after 100,000 publishes",)),
     ],
     "routing": [
-        Row("overhead", "the router's own cost for a call", "one at a time", "ours", (), ("commit 952309c",)),
         Row("choosing", "with a key, among 1,000 replicas", "key", "among 1,000", (), ("among 10",)),
         Row("replicas", "a call among 10,000 replicas", "a call", "10,000 replicas", (), ("10 replicas",)),
         Row("calls", "50 callers over HTTP", "50 at a time", "ours", RAYS, ("no router",), max),

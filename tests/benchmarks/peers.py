@@ -6,20 +6,17 @@ import shutil
 import subprocess
 import time
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
 from ..support.programs import free_port
 from .lean import Caller, connect, http_request
-from .processes import PATIENCE, ROOT, open_process, open_scratch
+from .processes import PATIENCE, open_process, open_scratch
 
 PROGRAMS = {"etcd": "etcd", "nats": "nats-server", "haproxy": "haproxy", "vllm": "vllm-router"}
-NAMES = [*PROGRAMS, "ray", "release"]
+NAMES = [*PROGRAMS, "ray"]
 
 
-def find(name, ray_python, release_python):
-    """A peer's program, or None. For Ray and the release it is an interpreter that has it."""
-    if name == "release":
-        return release_python and check_release(release_python)
+def find(name, ray_python):
+    """A peer's program, or None. For Ray it is an interpreter that has it."""
     if name != "ray":
         return shutil.which(PROGRAMS[name], path=os.environ["PATH"] + ":/usr/sbin:/usr/local/sbin")
     if not (python := shutil.which(ray_python)):
@@ -27,17 +24,6 @@ def find(name, ray_python, release_python):
     # Without importing it: that is only ever done in isolation.
     check = "import importlib.util, sys; sys.exit(not importlib.util.find_spec('ray'))"
     return None if subprocess.run([python, "-c", check]).returncode else os.path.abspath(python)
-
-
-def check_release(python):
-    """Refuse an interpreter that would compare the checkout with itself."""
-    command = [python, "-I", "-c", "import trio_longpoll; print(trio_longpoll.__file__)"]
-    found = shutil.which(python) and subprocess.run(command, capture_output=True, text=True).stdout
-    if not found:
-        raise SystemExit(f"{python} cannot import trio_longpoll; install the release there")
-    if Path(found.strip()).resolve().is_relative_to(ROOT / "trio_longpoll"):
-        raise SystemExit(f"{python} imports this checkout; install the release there instead")
-    return os.path.abspath(shutil.which(python))
 
 
 def version_of(*command):

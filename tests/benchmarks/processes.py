@@ -116,20 +116,13 @@ class Runner(Worker):
 
 
 @contextmanager
-def open_worker(module, python=None, kind=Worker, **arguments):
-    """Run a program on the checkout's package, or on the one that ``python`` has installed."""
-    # The checkout holds both the programs and today's package. At the end of the import path it
-    # supplies only the programs. -I keeps the working directory and PYTHONPATH off that path.
-    place = "len(sys.path)" if python else "0"
-    launch = (
-        f"import runpy, sys; sys.path.insert({place}, {str(ROOT)!r}); "
-        f"runpy.run_module('{__package__}.programs.{module}', run_name='__main__')"
-    )
-    command = (python or sys.executable, "-I", "-c", launch, json.dumps(arguments))
+def open_worker(module, kind=Worker, **arguments):
+    """Run a program on the checkout's package."""
+    command = sys.executable, "-m", f"{__package__}.programs.{module}", json.dumps(arguments)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
     with open_process(*command, **pipes) as process:
         yield kind(process)
 
 
-def open_runner(python=None):
-    return open_worker("runner", python, Runner)
+def open_runner():
+    return open_worker("runner", Runner)

@@ -18,12 +18,10 @@ from .programs.calling import (
     open_loop,
     routed,
     time_hinted_call,
-    time_plain_call,
 )
 from .run import OURS
 from .timing import mean_seconds, percentile
 
-RELEASE = "commit 952309c"
 DIRECT, EWMA = "no router", "ours, PeakEWMA"
 RAY, RAY_TUNED, HAPROXY = "Ray Serve", "Ray Serve, tuned", "HAProxy leastconn"
 
@@ -33,28 +31,6 @@ def open_replicas(settings):
     """Yield the record of a replica process for each of the settings."""
     with ExitStack() as stack:
         yield [stack.enter_context(open_worker("replica", **s)).ready for s in settings]
-
-
-def overhead(run):
-    """A plain call, over a transport that does nothing"""
-    many, turns, seconds = run.size((20, 5, 0.08), (2, 1, 0.001))
-    measures = {1: "one at a time", many: f"{many} at a time"}
-    subjects = [OURS, *run.present(release=RELEASE)]
-    pythons = {OURS: None, RELEASE: run.peers.get("release")}
-    for _ in range(run.repeats(5)):
-        with ExitStack() as stack:
-            runners = {each: stack.enter_context(open_runner(pythons[each])) for each in subjects}
-            for callers, measure in measures.items():
-                times = {subject: [] for subject in subjects}
-                for _ in range(turns):  # Short turns, so that a machine's slow spells fall on both.
-                    for each, runner in runners.items():
-                        times[each].append(
-                            runner.run(time_plain_call, callers=callers, seconds=seconds)
-                        )
-                for subject in subjects:
-                    run.record(measure, "µs", subject, fmean(times[subject]) * 1e6)
-    for measure in measures.values():
-        run.target(measure, OURS, RELEASE, at_most=1 / 1.25)
 
 
 def choosing(run):

@@ -7,12 +7,9 @@ import re
 import socket
 import subprocess
 import sys
-import sysconfig
 import time
-import venv
 from contextlib import nullcontext
 from functools import partial
-from pathlib import Path
 
 import pytest
 import trio
@@ -20,15 +17,15 @@ import trio
 from tests.support.soak import SOAK
 from trio_longpoll import Limits
 
-from . import crowd, dialects, isolation, large_work, page, peers, report, servers, tables
+from . import crowd, dialects, isolation, large_work, page, report, servers, tables
 from .__main__ import BENCHMARKS, parse
-from .processes import ROOT, cpu_seconds, open_runner, open_worker
+from .processes import ROOT, cpu_seconds, open_worker
 from .programs import calling
 from .run import Run
 from .timing import Tally, percentile, value_of
 
 #: The others start many processes, so their tiny runs are left to the soak.
-QUICK = ["delivery", "fanout", "durable", "overhead", "calls", "proxying", "leaving", "shedding"]
+QUICK = ["delivery", "fanout", "durable", "choosing", "calls", "proxying", "leaving", "shedding"]
 
 
 @pytest.mark.parametrize("name", BENCHMARKS if SOAK else QUICK)
@@ -91,24 +88,6 @@ def test_publishing_one_benchmark_leaves_the_others_and_says_which_peer_is_ahead
     assert "| not measured |" in text
     assert re.search(r"commit-a.*`latency`.*\n.*commit-b.*`fanout`", text)
     assert re.findall(r"^On (\w+)\.$", text, re.MULTILINE) == ["network", "runs"]
-
-
-def test_the_release_runs_on_its_own_package_and_never_on_the_checkout(tmp_path, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    venv.create(tmp_path, symlinks=True)
-    python, [packages] = tmp_path / "bin" / "python", tmp_path.glob("lib/*/site-packages")
-    with pytest.raises(SystemExit, match="cannot import"):
-        peers.check_release(python)
-
-    (packages / "paths.pth").write_text(f"{ROOT}\n{sysconfig.get_path('purelib')}\n")
-    with pytest.raises(SystemExit, match="imports this checkout"):
-        peers.check_release(python)
-
-    (packages / "paths.pth").write_text(sysconfig.get_path("purelib"))
-    (packages / "trio_longpoll.py").touch()
-    with open_runner(peers.check_release(python)) as theirs, open_runner() as ours:
-        assert Path(theirs.ready["package"]) == packages / "trio_longpoll.py"
-        assert Path(ours.ready["package"]).parent == ROOT / "trio_longpoll"
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,10 @@ import subprocess
 import tarfile
 from typing import NamedTuple
 
-from .install import COMMIT, ROOT
+from tests.support.programs import ROOT
+
+#: The last release.
+COMMIT = "952309cd3a17567874d05110503d63734aca815a"
 
 
 class Break(NamedTuple):

@@ -4,10 +4,10 @@ import re
 
 import pytest
 
+from tests.support.programs import ROOT
 from tests.test_docs import steps
 from trio_longpoll import open_access
 
-from .install import ROOT
 from .manual import BREAKS, FILES, LEASE_SECRET, OPEN_RELAY
 from .test_snippets import run_snippet, snippets_of
 

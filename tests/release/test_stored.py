@@ -12,9 +12,9 @@ import pytest
 
 from tests.support.batches import values
 from tests.support.etcd import run_etcd
+from tests.support.programs import ROOT
 from trio_longpoll import open_client, open_etcd, open_sqlite
 
-from .install import ROOT
 from .manual import FILES
 
 SQLITE, ETCD, CACHE = PATTERNS = (

@@ -1,5 +1,5 @@
 """What the benchmarks run in other processes.
 
 A program takes its arguments as one JSON object. ``calling`` and ``listening`` hold functions for
-``runner``. ``calling`` also runs under the release, so it imports only names that that has.
+``runner``.
 """

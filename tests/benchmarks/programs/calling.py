@@ -11,7 +11,7 @@ import trio.testing
 from trio_longpoll import LongPollError, Replica, Reply, open_host, open_router
 from trio_longpoll.transports.http import HTTPTransport, Request
 
-from ..timing import ClosedLoop, mean_seconds, percentile, value_of
+from ..timing import ClosedLoop, percentile, value_of
 
 REQUEST = Request("POST", "/", body=value_of(0).encode())
 
@@ -88,27 +88,6 @@ class NoTransport:
 
     async def probe(self):
         return 0
-
-
-async def time_plain_call(callers, seconds):
-    """The seconds that each call adds, among ten replicas that do nothing."""
-
-    async def hundred_calls():
-        for number in range(100):
-            if await router.call(number) != number:
-                raise RuntimeError("the echo is wrong")
-
-    async def step(_):
-        async with trio.open_nursery() as nursery:
-            for _ in range(callers):
-                nursery.start_soon(hundred_calls)
-
-    record = {"address": "nowhere", "max_ongoing_requests": 100}
-    async with open_host() as host:
-        host.notify_changed({f"replicas/echo/{n}": record for n in range(10)})
-        async with open_router(host, "echo", NoTransport()) as router:
-            await trio.testing.wait_all_tasks_blocked()
-            return await mean_seconds(step, seconds) / callers / 100
 
 
 async def time_hinted_call(hint, replicas, calls):

@@ -8,12 +8,10 @@ from functools import partial
 
 import trio
 
-import trio_longpoll
-
 from .reporting import report
 
 if __name__ == "__main__":
-    report(package=trio_longpoll.__file__)
+    report()
     for line in sys.stdin:
         module, name, arguments = json.loads(line)
         function = getattr(importlib.import_module(module), name)

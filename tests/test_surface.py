@@ -20,7 +20,7 @@ import trio
 import trio_longpoll
 from trio_longpoll._cli.program import build_parser
 from trio_longpoll._server.api import StateAPI
-from trio_longpoll._server.requests.authorizer import Authorizer
+from trio_longpoll._server.authorizer import Authorizer
 
 PROTOCOL_METHODS = ("__call__", "__enter__", "__aenter__", "__aiter__", "__getitem__")
 

@@ -70,8 +70,8 @@ from ._routing.transport import Reply as Reply
 from ._routing.transport import StreamingConnection as StreamingConnection
 from ._routing.transport import StreamingTransport as StreamingTransport
 from ._routing.transport import Transport as Transport
-from ._server.access.file import open_access as open_access
 from ._server.access.tokens import Access as Access
+from ._server.access.tokens import open_access as open_access
 from ._server.asgi import asgi_app as asgi_app
 from ._server.builtin import Server as Server
 from ._server.builtin import open_server as open_server

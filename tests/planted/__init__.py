@@ -28,7 +28,7 @@ FAULTS = [
     ),
     Fault(
         "let the read token write",
-        "_server/requests/authorizer.py",
+        "_server/authorizer.py",
         'raise Refusal(403, "the token is read-only")',
         "return self._writer",
         "tests/server tests/client",

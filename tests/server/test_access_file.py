@@ -11,9 +11,8 @@ from tests.support.grants import covers
 from tests.support.serving import ask
 from tests.support.threads import run_threads_inline
 from trio_longpoll import Access, open_access, open_server
-from trio_longpoll._server.access.file import read_checked
-from trio_longpoll._server.access.grants import Grant, read_grants
-from trio_longpoll._server.access.scope import Scope
+from trio_longpoll._server.access.grants import Grant, Scope, read_grants
+from trio_longpoll._server.access.tokens import read_checked
 
 SECRET = "s3cr3t-Zq81"
 DIGEST = sha256(SECRET.encode()).digest()

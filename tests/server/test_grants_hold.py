@@ -23,9 +23,9 @@ from tests.support.grants import covers
 from tests.support.network import MemoryNetwork
 from tests.support.serving import ask, open_raw, read_until
 from trio_longpoll import Access, Limits, open_client, open_host, open_server
-from trio_longpoll._server.access.scope import Scope
+from trio_longpoll._server.access.grants import Scope
 from trio_longpoll._server.api import StateAPI
-from trio_longpoll._server.requests.authorizer import Authorizer
+from trio_longpoll._server.authorizer import Authorizer
 
 KEYS = ["a", "a/1", "a/b/1", "a/b/2", "ab/1", "b/1", "é/1"]
 KEYS += ["replicas/s/1", "replicas/s/2", "replicas/t/1", "_services/s", "_routers/s/1"]

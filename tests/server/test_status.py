@@ -14,7 +14,7 @@ from trio_longpoll import Reply, open_router, open_server
 from trio_longpoll._core.state.batch import Update
 from trio_longpoll._core.state.changes import ChangeSet
 from trio_longpoll._routing.operating.reports import read_report
-from trio_longpoll._server.access.scope import Scope
+from trio_longpoll._server.access.grants import Scope
 from trio_longpoll._server.access.tokens import Access
 from trio_longpoll._server.page import build_page
 from trio_longpoll._server.page.watch import names_to_watch

@@ -22,7 +22,7 @@ from .._core.tasks.signals import until_signalled
 from .._files import LONGEST_WAIT_SECONDS, Document, FollowedFile, parse
 from .._routing.discovery.registration import MARK
 from .._routing.operating.status import RECORDS, REPORTS
-from .._server.access.holders import HOLDERS
+from .._server.access.grants import HOLDERS
 from .._wire.values import encode, encode_value
 from .command import Command, add_force, add_list, add_writing
 from .connecting import connect

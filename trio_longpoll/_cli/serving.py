@@ -30,7 +30,7 @@ from .._core.source import backend_of
 from .._core.tasks.signals import until_signalled
 from .._http.messages.hosts import is_loopback
 from .._server.access.callers import write_log
-from .._server.access.file import open_access
+from .._server.access.tokens import open_access
 from .command import PROGRAM, Command, add_list
 from .connecting import client_context, server_context, split_urls, variable
 from .daemon import catch_reloads, raise_open_file_limit, short_collections

@@ -26,7 +26,7 @@ from .._routing.replica import Replica
 from .._routing.router import Router, door_of, wait_for_membership
 from .._routing.statistics import RouterStatistics
 from .._routing.transport import Transport
-from .._server.access.file import SecretsFile
+from .._server.access.tokens import SecretsFile
 from ..transports.http._names import IDLE_SECONDS
 from ..transports.http._transport import HTTPTransport
 from .headers import HeaderRules

@@ -1,6 +1,8 @@
 """The protocol's routes over one source, for the built-in server and for ASGI alike."""
 
+from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
+from typing import NamedTuple
 
 import trio
 
@@ -16,16 +18,15 @@ from .._core.errors import (
 )
 from .._core.source import Source, backend_of, check_source
 from .._http.budget import BodyBudget
+from .._http.messages.origins import permission
 from .._http.messages.refusal import Refusal
 from .._wire.limits import Limits
 from .._wire.values import BadJSONError, encode_value
 from .access.grants import Grants, narrowed
+from .authorizer import Authorizer, Right
+from .call import OVERDRAFTS, AnyExchange, RouteCall, showing_progress
 from .feeds.response import asks_for_stream, send_empty_stream
 from .feeds.streams import EventStreams
-from .requests.authorizer import Authorizer, Right
-from .requests.call import OVERDRAFTS, AnyExchange, RouteCall
-from .requests.progress import showing_progress
-from .requests.table import Route, Routes, find_route
 from .routes.history import HistoryRoutes
 from .routes.leases import Leases
 from .routes.listening import Listening
@@ -37,6 +38,15 @@ PROCESSING_INTERVAL = 0.5
 
 #: The errors that a caller or a source can cause. Any other is our own fault, and gives a 500.
 EXPECTED = (Refusal, LongPollError, BadJSONError, trio.ClosedResourceError)
+
+
+class Route(NamedTuple):
+    right: Right
+    answer: Callable[[RouteCall], Awaitable[None]]
+
+
+#: By path, then by method. A path that ends with ``/*`` takes any tail.
+Routes = Mapping[bytes, Mapping[str, Route]]
 
 
 class StateAPI:
@@ -63,6 +73,7 @@ class StateAPI:
         publishing = Publishing(backend, self.limits)
         leases = Leases(backend)
         history = HistoryRoutes(backend, publishing)
+        operators = OperatorRoutes(source, listening)
         read, write = Right.READ_SOME, Right.WRITE_SOME
         self.routes: Routes = {
             b"/v1/listen": {
@@ -87,7 +98,13 @@ class StateAPI:
                 "PUT": Route(write, leases.renew),
                 "DELETE": Route(write, leases.end),
             },
-            **OperatorRoutes(source, listening).routes(),
+            b"/v1/statistics": {"GET": Route(Right.READ, operators.statistics)},
+            b"/v1/status": {"GET": Route(read, operators.status)},
+            b"/healthz": {"GET": Route(Right.NONE, operators.health)},
+            b"/readyz": {"GET": Route(Right.NONE, operators.readiness)},
+            b"/metrics": {"GET": Route(Right.READ, operators.metrics)},
+            # The page holds no data: it asks for a token, and then reads as any caller does.
+            b"/": {"GET": Route(Right.NONE, operators.page)},
         }
 
     def open(self) -> None:
@@ -133,6 +150,29 @@ class StateAPI:
         call = RouteCall(exchange, self.limits, self._budget)
         self._authorizer.check(call, Right.NONE, self.backend)
         await _refuse(call, refusal)
+
+
+def find_route(routes: Routes, call: RouteCall) -> Route:
+    path, method = call.exchange.path, call.exchange.method
+    if path.endswith(b"*") or not (methods := routes.get(path)):
+        stem = b"/".join(path.split(b"/", 3)[:3]) + b"/"
+        if not path.startswith(stem) or not (methods := routes.get(stem + b"*")):
+            asked, known = path[:200].decode("latin-1"), b", ".join(routes).decode()
+            raise Refusal(404, f"there is no route {asked!r}; there are {known}")
+        call.take_tail(stem)
+
+    if route := methods.get("GET" if method == "HEAD" else method):
+        return route
+    allow = ", ".join([*methods, *(["HEAD"] if "GET" in methods else []), "OPTIONS"])
+    if method != "OPTIONS":
+        raise Refusal(405, f"this route takes {allow}, not {method}", [(b"allow", allow.encode())])
+
+    async def describe(call: RouteCall) -> None:
+        cors = permission(call.exchange.headers, allow.encode())
+        headers = [(b"allow", allow.encode()), *cors, *call.response_headers]
+        await call.exchange.respond(204, headers)
+
+    return Route(Right.NONE, describe)
 
 
 async def _refuse(call: RouteCall, refusal: Refusal) -> None:

@@ -18,8 +18,8 @@ from .._wire.limits import Limits
 from .._wire.messages import SILENT_HEARTBEATS
 from .access.tokens import Access
 from .api import StateAPI
+from .authorizer import Authorizer
 from .feeds.streams import EventStreams
-from .requests.authorizer import Authorizer
 
 
 @final

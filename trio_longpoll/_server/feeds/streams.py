@@ -23,7 +23,7 @@ from ..._http.exchange import Exchange
 from ..._http.sockets.network import current_network
 from ..._wire import events
 from ..._wire.messages import SILENT_HEARTBEATS
-from ..requests.call import AnyExchange
+from ..call import AnyExchange
 from .feed import Feed, Feeds
 from .frames import Frame, frame_nowait, make_frame
 

@@ -13,7 +13,7 @@ from ..._core.listening.topics import Name
 from ..._core.state.changes import ChangeSet
 from ..._routing.operating.status import REPORTS
 from ..._wire.messages import Names
-from ..access.scope import Scope
+from ..access.grants import Scope
 
 #: More names than this might not fit in a URL. The page then gets the reports too, and drops them.
 MOST_NAMES = 150

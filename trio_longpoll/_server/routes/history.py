@@ -9,7 +9,7 @@ from ..._http.messages.refusal import Refusal
 from ..._routing.operating.changes import summary_of, undo_of
 from ..._wire.messages import EntryMessage, HistoryMessage, Published, RollbackRequest
 from ..access.callers import Forbidden
-from ..requests.call import RouteCall
+from ..call import RouteCall
 from .publishing import Publishing, author_of, checked_message
 
 

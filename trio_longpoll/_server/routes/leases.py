@@ -11,7 +11,7 @@ from ..._http.messages.refusal import Refusal
 from ..._wire.limits import past_limit
 from ..._wire.messages import Granted, LeaseRequest, Published
 from ..access.callers import check_writer
-from ..requests.call import RouteCall
+from ..call import RouteCall
 
 
 class Leases:

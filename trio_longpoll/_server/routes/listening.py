@@ -23,12 +23,11 @@ from ..._wire.messages import (
     FeedChange,
     ListenRequest,
 )
+from ..call import RouteCall
 from ..feeds.feed import CATCH_UP_SECONDS, Delivery, Feed, Feeds, behind, ignore, wait_due
 from ..feeds.frames import frame_nowait
-from ..feeds.polls import wait_and_answer
-from ..feeds.response import BatchResponse, asks_for_stream
+from ..feeds.response import BatchResponse, asks_for_stream, wait_and_answer
 from ..feeds.streams import EventStreams, Stream, run_attached
-from ..requests.call import RouteCall
 
 LONGEST_WAIT = 600.0
 

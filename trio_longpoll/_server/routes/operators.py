@@ -4,10 +4,8 @@ import attrs
 
 from ..._core.source import Source, backend_of
 from ..._http.messages.refusal import Refusal
+from ..call import RouteCall
 from ..page import build_page
-from ..requests.authorizer import Right
-from ..requests.call import RouteCall
-from ..requests.table import Route, Routes
 from .listening import Listening
 from .status import Status
 
@@ -20,17 +18,6 @@ class OperatorRoutes:
         self._hub = backend_of(source).hub
         self._listening = listening
         self._status = Status(backend_of(source))
-
-    def routes(self) -> Routes:
-        return {
-            b"/v1/statistics": {"GET": Route(Right.READ, self.statistics)},
-            b"/v1/status": {"GET": Route(Right.READ_SOME, self.status)},
-            b"/healthz": {"GET": Route(Right.NONE, self.health)},
-            b"/readyz": {"GET": Route(Right.NONE, self.readiness)},
-            b"/metrics": {"GET": Route(Right.READ, self.metrics)},
-            # The page holds no data: it asks for a token, and then reads as any caller does.
-            b"/": {"GET": Route(Right.NONE, self.page)},
-        }
 
     async def page(self, call: RouteCall) -> None:
         document, headers = build_page()

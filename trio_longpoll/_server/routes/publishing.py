@@ -21,10 +21,9 @@ from ..._http.messages.refusal import Refusal
 from ..._wire.limits import Limits, past_limit
 from ..._wire.messages import JSON, Names, Published, PublishRequest
 from ..._wire.values import json_of, receive_values
+from ..call import RouteCall, showing_progress
 from ..feeds.frames import make_frame
 from ..feeds.response import PROGRESS_INTERVAL, STALE_HEADERS
-from ..requests.call import RouteCall
-from ..requests.progress import showing_progress
 
 _find_tags = re.compile(r'(W/)?"([^"]*)"|([^\s,"]+)').findall
 

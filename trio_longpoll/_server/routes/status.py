@@ -22,9 +22,9 @@ from ..._routing.operating.status import (
 )
 from ..._wire.messages import JSON
 from ..._wire.values import encode, json_of
-from ..access.scope import Scope
+from ..access.grants import Scope
+from ..call import RouteCall
 from ..page.watch import names_to_watch
-from ..requests.call import RouteCall
 
 #: For how long a status is served again. Routers report no more often than this.
 REUSE_SECONDS = 1.0

@@ -3,15 +3,14 @@
 from collections.abc import Iterable
 from enum import Enum
 
-from ..._core.backend import Backend
-from ..._http.messages.bearer import digest_of, offered_digest
-from ..._http.messages.hosts import cannot_be_rebound
-from ..._http.messages.origins import Origins, readable_by
-from ..._http.messages.refusal import Refusal
-from ..access.callers import Caller, Forbidden, NamedCaller, check_writer, unauthorized
-from ..access.grants import Grant, Grants
-from ..access.scope import ALL
-from ..access.tokens import Access, TokenTable, table_of
+from .._core.backend import Backend
+from .._http.messages.bearer import digest_of, offered_digest
+from .._http.messages.hosts import cannot_be_rebound
+from .._http.messages.origins import Origins, readable_by
+from .._http.messages.refusal import Refusal
+from .access.callers import Caller, Forbidden, NamedCaller, check_writer, unauthorized
+from .access.grants import ALL, Grant, Grants
+from .access.tokens import Access, TokenTable, table_of
 from .call import RouteCall
 
 #: The headers in which a proxy names the caller that it stands for.

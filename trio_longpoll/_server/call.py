@@ -1,23 +1,26 @@
 """A request as the routes see it, whichever server it came through."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping, MutableMapping
+from contextlib import asynccontextmanager, suppress
 from itertools import chain
-from typing import Protocol, TypeVar
-from urllib.parse import parse_qs, unquote_to_bytes
+from typing import Any, TypeVar
+from urllib.parse import parse_qs, quote_from_bytes, unquote_to_bytes
 
 import trio
 
-from ..._core.tasks.slices import SLICE, take_turn
-from ..._core.tasks.timers import STALL_SECONDS
-from ..._http.budget import FREE_BYTES, BodyBudget, Claim
-from ..._http.messages.heads import Headers
-from ..._http.messages.refusal import Refusal
-from ..._http.sockets.wire import Bytes
-from ..._wire.limits import MIB, Limits, past_limit
-from ..._wire.messages import JSON, PROGRESS_OPTION
-from ..._wire.values import BadJSONError, TooManyItemsError, decode, decode_sliced, encode
-from ..access.callers import NOBODY, Caller
+from .._core.tasks.nursery import open_hidden_nursery
+from .._core.tasks.slices import SLICE, take_turn
+from .._core.tasks.timers import STALL_SECONDS
+from .._http.budget import FREE_BYTES, BodyBudget, Claim
+from .._http.exchange import Exchange
+from .._http.messages.heads import Headers
+from .._http.messages.refusal import Refusal
+from .._http.sockets.wire import PIECE, Bytes
+from .._wire.limits import MIB, Limits, past_limit
+from .._wire.messages import JSON, PROGRESS_OPTION
+from .._wire.values import BadJSONError, TooManyItemsError, decode, decode_sliced, encode
+from .access.callers import NOBODY, Caller
 
 T = TypeVar("T")
 
@@ -39,25 +42,103 @@ SLOW_BYTES = MIB
 ALWAYS: Headers = ((b"cache-control", b"no-store"), (b"x-content-type-options", b"nosniff"))
 
 
-class AnyExchange(Protocol):
-    """One request and its response. ``_http.exchange.Exchange`` says what each part does."""
+Message = MutableMapping[str, Any]
+Receive = Callable[[], Awaitable[Message]]
+Send = Callable[[Message], Awaitable[None]]
 
-    method: str
-    path: bytes
-    query: bytes
-    headers: Headers
-    started: bool
+
+class ASGIExchange:
+    """An ASGI request, in the shape of the built-in server's ``Exchange``, which has the rules."""
+
+    def __init__(self, scope: Message, receive: Receive, send: Send, send_timeout: float) -> None:
+        self.method: str = scope["method"]
+        self.path = _path_below_mount(scope)
+        self.query: bytes = scope.get("query_string", b"")
+        self.headers: Headers = [(name.lower(), value) for name, value in scope["headers"]]
+        self.started = False
+        self._receive = receive
+        self._send = send
+        self._send_timeout = send_timeout
+        self._more_body = True
+        self._head: Message | None = None
+        self._unsent: list[Bytes] = []
 
     @property
-    def body_received(self) -> bool: ...
-    async def receive_chunk(self) -> bytes: ...
-    async def wait_gone(self) -> None: ...
-    async def inform(self, status: int) -> None: ...
-    async def respond(self, status: int, headers: Headers, *parts: Bytes) -> None: ...
-    def start(self, status: int, headers: Headers, *, until_close: bool = ...) -> None: ...
-    def write(self, *parts: Bytes) -> None: ...
-    async def flush(self) -> None: ...
-    async def finish(self) -> None: ...
+    def body_received(self) -> bool:
+        return not self._more_body
+
+    async def receive_chunk(self) -> bytes:
+        while self._more_body:
+            message = await self._receive()
+            if message["type"] == "http.disconnect":
+                raise trio.BrokenResourceError("the peer closed in the middle of its request")
+            self._more_body = message.get("more_body", False)
+            if chunk := message.get("body"):
+                return bytes(chunk)
+        return b""
+
+    async def wait_gone(self) -> None:
+        while (await self._receive())["type"] != "http.disconnect":
+            pass
+
+    async def inform(self, status: int) -> None:
+        """ASGI has no way to send an interim response."""
+
+    async def respond(self, status: int, headers: Headers, *parts: Bytes) -> None:
+        if status not in (204, 304):
+            headers = [*headers, (b"content-length", b"%d" % sum(map(len, parts)))]
+        self.start(status, headers)
+        self.write(*parts)
+        await self.finish()
+
+    def start(self, status: int, headers: Headers, *, until_close: bool = False) -> None:
+        self._head = {"type": "http.response.start", "status": status, "headers": list(headers)}
+        self.started = True
+
+    def write(self, *parts: Bytes) -> None:
+        if self.method != "HEAD":
+            self._unsent += parts
+
+    async def flush(self) -> None:
+        head, self._head = self._head, None
+        parts, self._unsent = self._unsent, []
+        if head is not None:
+            await self._send_in_time(head)
+        if sum(map(len, parts)) <= PIECE:
+            parts = [b"".join(parts)]
+        for part in parts:
+            for start in range(0, len(part), PIECE):
+                body = bytes(part[start : start + PIECE])
+                await self._send_in_time(
+                    {"type": "http.response.body", "body": body, "more_body": True}
+                )
+
+    async def finish(self) -> None:
+        await self.flush()
+        await self._send_in_time({"type": "http.response.body", "body": b"", "more_body": False})
+
+    async def _send_in_time(self, message: Message) -> None:
+        # ASGI servers may raise an OSError once the peer has gone.
+        with trio.move_on_after(self._send_timeout), suppress(OSError):
+            await self._send(message)
+            return
+        raise trio.BrokenResourceError("the peer has gone, or has stopped reading")
+
+
+def _path_below_mount(scope: Message) -> bytes:
+    # raw_path keeps bytes that are not UTF-8, but middleware that rewrites path may leave it be.
+    path: bytes = scope["path"].encode(errors="replace")
+    raw = unquote_to_bytes(scope.get("raw_path") or b"")
+    if raw.decode(errors="replace") == scope["path"]:
+        path = raw
+    # Servers differ on whether the path includes root_path.
+    root = scope.get("root_path", "").encode().rstrip(b"/")
+    if (path + b"/").startswith(root + b"/"):
+        path = path[len(root) :]
+    return quote_from_bytes(path or b"/").encode()
+
+
+AnyExchange = Exchange | ASGIExchange
 
 
 class RouteCall:
@@ -233,3 +314,25 @@ class RouteCall:
     async def refuse(self, refusal: Refusal) -> None:
         headers = [*refusal.headers, *self.response_headers]
         await self.exchange.respond(refusal.status, headers, refusal.body)
+
+
+@asynccontextmanager
+async def showing_progress(
+    give_sign: Callable[[], Awaitable[None]], interval: float
+) -> AsyncIterator[None]:
+    """Give a sign of life at an interval, for the length of a block.
+
+    A sign cannot be sent to a caller that has gone. The block is then cancelled, and raises
+    ``trio.BrokenResourceError``, so no more work is done for that caller.
+    """
+
+    async def give_signs() -> None:
+        while True:
+            await trio.sleep(interval)
+            # Half a sign would spoil the response that follows it.
+            with trio.CancelScope(shield=True):
+                await give_sign()
+
+    async with open_hidden_nursery() as nursery:
+        nursery.start_soon(give_signs, name="show progress")
+        yield

@@ -1,1 +1,0 @@
-"""One request on its way to a route: its caller, its body, and the limits on both."""

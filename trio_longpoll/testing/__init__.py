@@ -20,11 +20,8 @@ __all__ = ["ScriptedReplica", "ScriptedReplicas", "client", "host", "replicas", 
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-
-def _fixture(function: _Function) -> _Function:
-    """Unlike ``pytest.fixture``, this works with or without ``trio_mode``."""
-    fixture: _Function = pytest_trio.trio_fixture(function)
-    return fixture
+#: Unlike ``pytest.fixture``, this works with or without ``trio_mode``.
+_fixture: Callable[[_Function], _Function] = pytest_trio.trio_fixture
 
 
 @_fixture

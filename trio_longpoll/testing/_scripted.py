@@ -15,12 +15,12 @@ from .._routing.callbacks import check_callback
 from .._routing.errors import ReplicaBusyError, ReplicaUnavailableError
 from .._routing.replica import Replica, check_service, prefix_of, to_record
 from .._routing.transport import Reply, StreamingConnection
-from ..transports._admission import Gate
 
 State: TypeAlias = Literal["ready", "busy", "draining", "unavailable"]
 
 
 @final
+@attrs.define(eq=False)
 class ScriptedReplica:
     """A replica made by :meth:`ScriptedReplicas.add`. Change its attributes at any time.
 
@@ -33,46 +33,23 @@ class ScriptedReplica:
         head: What a stream gives as ``chunks.head``, such as an HTTP ``Response`` with no body.
             It is read after ``respond`` returns, so that may set it for each request.
         requests: Every request that it has accepted, in order.
+        ongoing: The requests that it holds now. Raise it to feign those of other callers.
         most_ongoing: The most requests that it has held at once.
     """
 
-    __slots__ = (
-        "_feigned",
-        "_gate",
-        "_lost",
-        "_state",
-        "delay",
-        "head",
-        "most_ongoing",
-        "replica",
-        "requests",
-        "respond",
-    )
-
-    def __init__(self, replica: Replica, delay: float, respond: Callable[[Any], Any]) -> None:
-        self.replica = replica
-        self.delay = delay
-        self.respond = respond
-        self.head: Any = None
-        self.requests: list[Any] = []
-        self._gate = Gate(replica.max_ongoing_requests)
-        self._feigned = 0
-        self.most_ongoing = 0
-        self._state: State = "ready"
-        #: Set when it next becomes unavailable, which fails the requests that it holds then.
-        self._lost = trio.Event()
+    replica: Replica
+    delay: float
+    respond: Callable[[Any], Any]
+    head: Any
+    requests: list[Any] = attrs.Factory(list)
+    ongoing: int = 0
+    most_ongoing: int = 0
+    _state: State = "ready"
+    #: Set when it next becomes unavailable, which fails the requests that it holds then.
+    _lost: trio.Event = attrs.Factory(trio.Event)
 
     def __repr__(self) -> str:
         return f"<ScriptedReplica {self.replica.id!r}, {self._state}, {self.ongoing} ongoing>"
-
-    @property
-    def ongoing(self) -> int:
-        """The requests that it holds now. Raise it to feign those of other callers."""
-        return self._gate.ongoing + self._feigned
-
-    @ongoing.setter
-    def ongoing(self, count: int) -> None:
-        self._feigned = count - self._gate.ongoing
 
     @property
     def state(self) -> State:
@@ -94,10 +71,6 @@ class ScriptedReplica:
             self._lost = trio.Event()
 
 
-def _insides(scripted: ScriptedReplica) -> tuple[Gate, trio.Event]:
-    return scripted._gate, scripted._lost  # noqa: SLF001
-
-
 @final
 class ScriptedReplicas:
     """A transport whose replicas a test adds, scripts and removes. It uses no sockets.
@@ -109,8 +82,8 @@ class ScriptedReplicas:
         if not isinstance(host, Host):
             raise TypeError(f"scripted replicas are listed in a Host, not in {host!r}")
         self._host = host
-        self._by_address: dict[str, ScriptedReplica] = {}
-        self._listed: dict[str, ScriptedReplica] = {}
+        self._by_address: dict[str, _Connection] = {}
+        self._listed: set[str] = set()
 
     def add(
         self,
@@ -134,19 +107,20 @@ class ScriptedReplicas:
             check_callback(respond, "respond")
         key = prefix_of(check_service(service)) + str(id)
         replica = Replica(id, f"scripted:{len(self._by_address)}", **fields)
-        scripted = ScriptedReplica(
-            replica, check_number(delay, "delay", 0), respond or (lambda _: id)
-        )
-        scripted.head, scripted.state = head, state
+        check_number(delay, "delay", 0)
+        scripted = ScriptedReplica(replica, delay, respond or (lambda _: id), head)
+        scripted.state = state
         self._host.notify_changed({key: to_record(replica)})
-        self._by_address[replica.address] = self._listed[key] = scripted
+        self._by_address[replica.address] = _Connection(scripted)
+        self._listed.add(key)
         return scripted
 
     def remove(self, service: str, id: str) -> None:
         """Take a replica off its service's list. It finishes the requests that it holds."""
         key = prefix_of(service) + id
-        if self._listed.pop(key, None) is None:
+        if key not in self._listed:
             raise ValueError(f"service {service!r} has no scripted replica {id!r}")
+        self._listed.remove(key)
         self._host.notify_changed(remove=[key])
 
     @asynccontextmanager
@@ -155,14 +129,16 @@ class ScriptedReplicas:
         await trio.lowlevel.checkpoint()
         if replica.address not in self._by_address:
             raise ValueError(f"no scripted replica has the address {replica.address!r}")
-        yield _Connection(self._by_address[replica.address])
+        yield self._by_address[replica.address]
 
 
-@attrs.frozen
+@attrs.define(eq=False)
 class _Connection:
-    """Acts out a script. The counts are the script's, so all routers share them."""
+    """Acts out a script, for all routers together."""
 
     scripted: ScriptedReplica
+    #: Whether a request has found every slot taken since the last reply.
+    contended: bool = False
 
     async def probe(self) -> int:
         await trio.lowlevel.checkpoint()
@@ -209,12 +185,16 @@ class _Connection:
         self._check_reachable()
         if scripted.state == "busy":
             raise ReplicaBusyError(self._queue_length())
-        gate, lost = _insides(scripted)
-        gate.capacity = scripted.replica.max_ongoing_requests - (scripted.ongoing - gate.ongoing)
-        with gate.holding():
-            scripted.requests.append(request)
-            scripted.most_ongoing = max(scripted.most_ongoing, scripted.ongoing)
-            yield lost
+        if scripted.ongoing >= scripted.replica.max_ongoing_requests:
+            self.contended = True
+            raise ReplicaBusyError(scripted.ongoing)
+        scripted.requests.append(request)
+        scripted.ongoing += 1
+        scripted.most_ongoing = max(scripted.most_ongoing, scripted.ongoing)
+        try:
+            yield scripted._lost  # noqa: SLF001
+        finally:
+            scripted.ongoing -= 1
 
     def _reply_to(self, request: Any) -> Reply[Any]:
         response = self.scripted.respond(request)
@@ -223,7 +203,7 @@ class _Connection:
     def _with_length(self, reply: Reply[Any]) -> Reply[Any]:
         if reply.queue_length is not None:
             return reply
-        contended = _insides(self.scripted)[0].report_reply().contended
+        contended, self.contended = self.contended, False
         return replace(reply, queue_length=self._queue_length(), contended=contended)
 
 

@@ -7,42 +7,32 @@ trio's system tasks, which have no such rule, and the connection ends them as it
 """
 
 import logging
-from collections.abc import Awaitable, Callable
-from typing import Self
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
 
 import trio
 
 logger = logging.getLogger("trio_longpoll")
 
 
-class Background:
-    """A group of system tasks. Leaving its block cancels them, and waits until they have ended."""
+@asynccontextmanager
+async def in_background(function: Callable[[], Awaitable[None]], name: str) -> AsyncIterator[None]:
+    """Run a system task. Leaving the block cancels it, and waits until it has ended."""
+    scope, ended = trio.CancelScope(), trio.Event()
 
-    def __init__(self) -> None:
-        #: For each task, the scope that cancels it, and the event that it sets as it ends.
-        self._tasks: dict[trio.CancelScope, trio.Event] = {}
+    async def run() -> None:
+        try:
+            with scope:
+                await function()
+        except Exception:  # Out of a system task, it would end the whole program.
+            logger.exception("the task %r has failed", name)
+        finally:
+            ended.set()
 
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *exc_info: object) -> None:
+    trio.lowlevel.spawn_system_task(run, name=name)
+    try:
+        yield
+    finally:
+        scope.cancel()
         with trio.CancelScope(shield=True):
-            for scope, ended in list(self._tasks.items()):
-                scope.cancel()
-                await ended.wait()
-
-    def start_soon(self, function: Callable[[], Awaitable[object]], *, name: str) -> None:
-        scope, ended = trio.CancelScope(), trio.Event()
-
-        async def run() -> None:
-            try:
-                with scope:
-                    await function()
-            except Exception:  # Out of a system task, it would end the whole program.
-                logger.exception("the task %r has failed", name)
-            finally:
-                del self._tasks[scope]
-                ended.set()
-
-        trio.lowlevel.spawn_system_task(run, name=name)
-        self._tasks[scope] = ended
+            await ended.wait()

@@ -22,7 +22,7 @@ from .._core.tasks.signals import until_signalled
 from .._routing.discovery.naming import default_id
 from .._routing.discovery.registration import Registration, register
 from .._routing.replica import Replica, check_service
-from ._admission import Gate
+from ._protocol import Gate
 
 logger = logging.getLogger("trio_longpoll.replica")
 

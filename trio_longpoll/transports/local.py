@@ -1,19 +1,20 @@
 """Replicas that are async functions in this process."""
 
 import inspect
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import aclosing, asynccontextmanager
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from contextlib import aclosing, asynccontextmanager, contextmanager
 from typing import Any, Generic, TypeAlias, TypeVar, final
 from weakref import WeakValueDictionary
 
+import attrs
 import trio
 from msgspec.structs import replace
 
 from .._core.tasks.nursery import open_hidden_nursery
-from .._routing.errors import ReplicaUnavailableError
+from .._routing.errors import ReplicaBusyError, ReplicaUnavailableError
 from .._routing.replica import Replica
 from .._routing.transport import Reply, StreamingConnection
-from ._admission import Gate
+from ._protocol import Gate
 
 __all__ = ["LocalTransport"]
 
@@ -58,20 +59,15 @@ class LocalTransport(Generic[RequestT, ResponseT]):
         """See :meth:`trio_longpoll.Transport.connect`."""
         await trio.lowlevel.checkpoint()
         gate = self._gates.setdefault((replica.id, replica.address), Gate(1))
-        yield _Connection(self._handlers, gate, replica)
+        gate.capacity = replica.max_ongoing_requests
+        yield _Connection(self._handlers, gate, replica.address)
 
 
+@attrs.frozen(eq=False)
 class _Connection:
-    def __init__(
-        self,
-        handlers: Mapping[str, Callable[[Any], Any]],
-        gate: Gate,
-        replica: Replica,
-    ) -> None:
-        self._handlers = handlers
-        self._gate = gate
-        self._address = replica.address
-        self.update_replica(replica)
+    _handlers: Mapping[str, Callable[[Any], Any]]
+    _gate: Gate
+    _address: str
 
     def update_replica(self, replica: Replica) -> None:
         self._gate.capacity = replica.max_ongoing_requests
@@ -84,8 +80,7 @@ class _Connection:
     async def call(self, request: Any) -> Reply[Any]:
         await trio.lowlevel.checkpoint_if_cancelled()
         try:
-            handler = self._handler()
-            with self._gate.holding():
+            with self._admitted() as handler:
                 work = handler(request)
                 if not inspect.isawaitable(work):
                     raise self._wrong_kind("an async function, to serve a call", work)
@@ -93,18 +88,12 @@ class _Connection:
         finally:
             # After the handler, so that requests start in the order in which they got their slots.
             await trio.lowlevel.cancel_shielded_checkpoint()
-        if not isinstance(response, Reply):
-            return self._reply(response)
-        if response.queue_length is None:
-            _, queue_length, contended = self._gate.report_reply()
-            return replace(response, queue_length=queue_length, contended=contended)
-        return response
+        return self._reply(response)
 
     @asynccontextmanager
     async def stream(self, request: Any) -> AsyncIterator[Reply[trio.abc.ReceiveChannel[Any]]]:
         await trio.lowlevel.checkpoint()
-        handler = self._handler()
-        with self._gate.holding():
+        with self._admitted() as handler:
             generator = handler(request)
             if not isinstance(generator, AsyncGenerator):
                 raise self._wrong_kind("an async generator, to serve a stream", generator)
@@ -115,9 +104,24 @@ class _Connection:
                     raise chunks.error
                 yield self._reply(chunks)
 
-    def _reply(self, value: Any) -> Reply[Any]:
+    @contextmanager
+    def _admitted(self) -> Iterator[Callable[[Any], Any]]:
+        """Hold a slot and give the handler, or raise the refusal."""
+        handler, slot = self._handler(), object()
+        if self._gate.admit(slot) != "ok":
+            raise ReplicaBusyError(self._gate.ongoing)
+        try:
+            yield handler
+        finally:
+            self._gate.release(slot)
+
+    def _reply(self, response: Any) -> Reply[Any]:
+        if isinstance(response, Reply) and response.queue_length is not None:
+            return response
         _, queue_length, contended = self._gate.report_reply()
-        return Reply(value, queue_length, False, contended)
+        if isinstance(response, Reply):
+            return replace(response, queue_length=queue_length, contended=contended)
+        return Reply(response, queue_length, False, contended)
 
     def _handler(self) -> Callable[[Any], Any]:
         try:

@@ -4,6 +4,7 @@ import threading
 import time
 from concurrent.futures import Future
 from functools import partial
+from unittest.mock import Mock
 
 import grpc
 import pytest
@@ -23,7 +24,7 @@ from trio_longpoll import (
     open_server,
 )
 from trio_longpoll.transports.grpc import GRPCTransport, ReplicaInterceptor, Request, open_replica
-from trio_longpoll.transports.grpc._bridge import Completions
+from trio_longpoll.transports.grpc._channels import Channel
 
 from .servers import Proxy, aborting, connect_to_server, echo
 
@@ -317,10 +318,10 @@ def test_a_completion_after_the_trio_run_has_ended_is_harmless(caplog):
     future.set_running_or_notify_cancel()  # As a call whose cancellation is slow to take hold.
 
     async def give_up():
-        completions = Completions()
+        channel = Channel(Mock(**{"unary_unary.return_value.future.return_value": future}))
         with trio.move_on_after(0):
-            await completions.wait(future)
-        completions.close()
+            await channel.unary("/a/b")
+        await channel.close().wait()
 
     trio.run(give_up)
     late = threading.Thread(target=future.set_result, args=[b""])

@@ -8,8 +8,7 @@ if _find_spec("grpc") is None:
     )
 
 from .._lifecycle import ServedReplica
-from ._aio_interceptor import AioReplicaInterceptor
-from ._interceptor import ReplicaInterceptor
+from ._interceptors import AioReplicaInterceptor, ReplicaInterceptor
 from ._messages import Request
 from ._serving import open_replica, serve_replica
 from ._transport import GRPCTransport

@@ -16,17 +16,21 @@ The successor takes over only once it has answered, so a failure of DNS costs no
 
 import math
 import random
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any, NoReturn
+from contextlib import contextmanager, suppress
+from typing import Any, Generic, NoReturn, TypeVar
 
 import grpc
 import trio
 
 from ..._core.tasks.alarm import Alarm
-from ._bridge import Completions, ThreadCall
-from ._internals import was_never_sent
 from ._messages import PROBE_METHOD, Metadata
+
+T = TypeVar("T")
+
+#: How long a channel's thread is kept for the next call.
+KEEP_THREAD_SECONDS = 5.0
 
 #: How long calls may go unanswered before the channel is probed, and how long the probe may take.
 QUIET_SECONDS = 1.0
@@ -44,13 +48,53 @@ IDLE_SECONDS = 60.0
 #: whose own timer fires first resets the stream, which reads as CANCELLED.
 ENDS_BY_DEADLINE = (grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.CANCELLED)
 
+#: How grpcio's details begin when a call never had a connection.
+_NEVER_CONNECTED = (
+    "failed to connect to all addresses",
+    "dns resolution failed",
+    "errors resolving",
+)
+
+_TRANSIENT_FAILURE = grpc.ChannelConnectivity.TRANSIENT_FAILURE.value[0]
+
+
+def _set_from_thread(token: trio.lowlevel.TrioToken, event: trio.Event) -> None:
+    """All that a thread does to trio, so an outcome whose caller has gone changes nothing."""
+    with suppress(trio.RunFinishedError):
+        token.run_sync_soon(event.set)
+
+
+class ThreadCall(Generic[T]):
+    """One blocking call on a thread from trio's cache. A cancelled wait loses nothing.
+
+    It takes nothing from ``trio.to_thread``'s limiter, which 40 quiet streams would use up.
+    """
+
+    def __init__(self, function: Callable[[], T]) -> None:
+        self.done = trio.Event()
+        token = trio.lowlevel.current_trio_token()
+
+        def deliver(outcome: Any) -> None:
+            #: To be called once ``done`` is set, and only once.
+            self.result: Callable[[], T] = outcome.unwrap
+            _set_from_thread(token, self.done)
+
+        trio.lowlevel.start_thread_soon(function, deliver, name="trio_longpoll gRPC")
+
 
 class Channel:
-    """A grpcio channel, with what is known of its connection."""
+    """A grpcio channel that trio can wait on, with what is known of its connection.
+
+    grpcio runs a channel's callbacks on one thread, which it starts when the channel gets a call
+    and ends when it has none: calls made one after another would each start a thread. So the
+    callback of the last open call holds the thread until there is another.
+    """
 
     def __init__(self, channel: grpc.Channel) -> None:
         self._channel: Any = channel
-        self._completions = Completions()
+        self._token = trio.lowlevel.current_trio_token()
+        self._open_calls: set[object] = set()
+        self._changed = threading.Condition(threading.Lock())
         self._closing: ThreadCall[None] | None = None
         #: How many calls and streams are using it.
         self.users = 0
@@ -72,7 +116,14 @@ class Channel:
         call = self._channel.unary_unary(method).future(
             message, seconds, metadata, wait_for_ready=wait_for_ready
         )
-        await self._completions.wait(call)
+        done = trio.Event()
+        self._add_call(done)
+        call.add_done_callback(lambda _: self._on_done(done))
+        try:
+            await done.wait()
+        except BaseException:
+            call.cancel()
+            raise
         self.note_status(call.code())
         return call
 
@@ -82,12 +133,28 @@ class Channel:
     ) -> Iterator[Any]:
         """Give grpcio's call for any number of replies, and cancel it at the end of the block."""
         call = self._channel.unary_stream(method)(message, seconds, metadata)
-        self._completions.add()
+        self._add_call(call)
         try:
             yield call
         finally:
             call.cancel()
-            self._completions.remove()
+            self._open_calls.remove(call)
+
+    def _add_call(self, call: object) -> None:
+        with self._changed:
+            self._open_calls.add(call)
+            self._changed.notify()
+
+    def _on_done(self, done: trio.Event) -> None:
+        self._open_calls.remove(done)
+        _set_from_thread(self._token, done)
+        # A call that was done already runs its callback at once, on trio's thread.
+        if not trio.lowlevel.in_trio_run():
+            with self._changed:
+                self._changed.wait_for(self._is_thread_needed, KEEP_THREAD_SECONDS)
+
+    def _is_thread_needed(self) -> bool:
+        return bool(self._open_calls) or self._closing is not None
 
     def note_status(self, code: grpc.StatusCode) -> None:
         """Record how a call ended. A stream's head and each of its messages count as ``OK``."""
@@ -98,14 +165,29 @@ class Channel:
             self.quiet_at = math.inf
 
     def never_sent(self, call: Any) -> bool:
-        return was_never_sent(self._channel, call)
+        """Whether a finished call is certain to have failed for want of a connection.
+
+        If the wording or the private method changes, every request counts as having maybe run.
+        """
+        if call.code() is not grpc.StatusCode.UNAVAILABLE:
+            return False
+        if not (call.details() or "").lower().startswith(_NEVER_CONNECTED):
+            return False
+        # A handler may pass on those words from a call of its own, so the channel must confirm that
+        # it has no connection. The public way to ask for its state polls on a further thread.
+        check = getattr(getattr(self._channel, "_channel", None), "check_connectivity_state", None)
+        try:
+            return check is not None and check(False) == _TRANSIENT_FAILURE
+        except ValueError:  # The channel is closed.
+            return False
 
     def close(self) -> trio.Event:
         """Begin to close, which cancels the calls. The event is set when that is done."""
         if self._closing is None:
-            self._completions.close()
             # Closing blocks until grpcio's thread has seen every call end.
             self._closing = ThreadCall(self._channel.close)
+            with self._changed:
+                self._changed.notify()
         return self._closing.done
 
     @property
@@ -138,8 +220,8 @@ class Channels:
             yield channel
         finally:
             channel.users -= 1
-            if channel is not self._current:
-                _close_if_unused(channel)
+            if not channel.users and channel is not self._current:
+                channel.close()
             elif not channel.users:
                 channel.idle_at = trio.current_time() + IDLE_SECONDS
                 self._alarm.ring_at(channel.idle_at)
@@ -159,8 +241,9 @@ class Channels:
                 await self._alarm.sleep_until(due)
 
     async def aclose(self) -> None:
-        for closed in [channel.close() for channel in self._all]:
-            await closed.wait()
+        with trio.CancelScope(shield=True):
+            for closed in [channel.close() for channel in self._all]:
+                await closed.wait()
 
     async def _probe(self, channel: Channel) -> bool:
         """Whether the probe or any other call ends in time, with a reply or with an error."""
@@ -187,13 +270,9 @@ class Channels:
         return channel
 
     def _replace(self, successor: Channel) -> None:
-        _close_if_unused(self._current)
+        if not self._current.users:
+            self._current.close()
         self._current = successor
-
-
-def _close_if_unused(channel: Channel) -> None:
-    if not channel.users:
-        channel.close()
 
 
 def _end_of_life() -> float:

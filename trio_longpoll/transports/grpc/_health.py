@@ -6,11 +6,12 @@ is in use, and acts on nothing but a plain ``NOT_SERVING``.
 """
 
 import math
+from typing import NoReturn
 
 import grpc
 import trio
 
-from .._background import Background
+from ..._core.tasks.alarm import Alarm
 from ._channels import Channels
 
 #: An empty request asks about the server as a whole.
@@ -42,11 +43,12 @@ CHECK_SECONDS = 5.0
 class HealthChecks:
     """Remembers the replica's latest answer, and asks again when that has grown old."""
 
-    def __init__(self, channels: Channels, background: Background) -> None:
+    def __init__(self, channels: Channels, enabled: bool) -> None:
         self._channels = channels
-        self._background = background
+        self._alarm = Alarm()
         self._serving = True
-        self._ask_at = self._trusted_until = self._wait_until = -math.inf
+        self._ask_at = -math.inf if enabled else math.inf
+        self._trusted_until = self._wait_until = -math.inf
         self._checked = trio.Event()
 
     async def is_serving(self) -> bool:
@@ -54,19 +56,23 @@ class HealthChecks:
         if now >= self._ask_at:
             self._ask_at, self._wait_until = math.inf, now + WAIT_SECONDS
             self._checked = trio.Event()
-            self._background.start_soon(self._check, name="gRPC health check")
+            self._alarm.ring()
         if self._trusted_until <= now < self._wait_until:
             with trio.move_on_at(self._wait_until):
                 await self._checked.wait()
         return self._serving
 
-    async def _check(self) -> None:
+    async def watch(self) -> NoReturn:
+        """Ask whenever ``is_serving`` wants a new answer."""
         try:
-            ask_in, trust_for = await self._ask()
+            while True:
+                await self._alarm.sleep_until()
+                ask_in, trust_for = await self._ask()
+                now = trio.current_time()
+                self._ask_at, self._trusted_until = now + ask_in, now + trust_for
+                self._checked.set()
         finally:
             self._checked.set()
-        now = trio.current_time()
-        self._ask_at, self._trusted_until = now + ask_in, now + trust_for
 
     async def _ask(self) -> tuple[float, float]:
         """Return the seconds until the next check, and until calls must wait for one."""

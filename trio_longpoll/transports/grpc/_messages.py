@@ -6,7 +6,7 @@ from typing import Any, TypeAlias, final
 
 import attrs
 
-from .._reports import TOKEN
+from .._protocol import TOKEN
 
 Metadata: TypeAlias = tuple[tuple[str, str | bytes], ...]
 
@@ -80,16 +80,6 @@ class Request:
             raise TypeError(
                 f"reply_type must be a protobuf message class or bytes, not {self.reply_type!r}"
             )
-
-
-def encode(request: Request) -> bytes:
-    if not isinstance(request, Request):
-        raise TypeError(
-            "GRPCTransport takes a trio_longpoll.transports.grpc.Request(method, message), "
-            f"not {type(request).__module__}.{type(request).__name__}"
-        )
-    message = request.message
-    return message if isinstance(message, bytes) else bytes(message.SerializeToString())
 
 
 def decode(request: Request, reply: bytes) -> Any:

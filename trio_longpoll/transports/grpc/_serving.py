@@ -10,20 +10,12 @@ import trio
 
 from ..._core.arguments import check_count, check_seconds
 from ..._core.source import Source
-from .._admission import gate_of
-from .._lifecycle import (
-    ServedReplica,
-    bracketed,
-    describe,
-    drain,
-    open_served,
-    serve_until_signal,
-)
-from ._bridge import ThreadCall
-from ._interceptor import ReplicaInterceptor, answering_pool_of
-from ._internals import with_ping_timeout
+from .._lifecycle import ServedReplica, bracketed, describe, drain, open_served, serve_until_signal
+from .._protocol import gate_of
+from ._channels import ThreadCall
+from ._interceptors import ReplicaInterceptor, answering_pool_of
 from ._messages import MAX_MESSAGE_BYTES
-from ._transport import Options, check_address
+from ._transport import Options, check_address, with_ping_timeout
 
 #: Workers are started as calls need them, and it is the capacity that bounds the calls.
 _MOST_WORKERS = 2**16
@@ -103,7 +95,7 @@ def open_replica(
     @asynccontextmanager
     async def open_server() -> AsyncIterator[int]:
         workers = ThreadPoolExecutor(_MOST_WORKERS, f"replica {replica.id}")
-        settings = list({**_OPTIONS, **with_ping_timeout(dict(options))}.items())
+        settings = list({**_OPTIONS, **with_ping_timeout(options)}.items())
         server = grpc.server(workers, interceptors=[interceptor, *interceptors], options=settings)
         add_handlers(server)
         bound = _listen(server, f"{bracketed(bind)}:{port}", credentials)

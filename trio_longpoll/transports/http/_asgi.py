@@ -1,77 +1,120 @@
-"""Calling an ASGI app for each request on our own HTTP server (ASGI 3, HTTP 2.4).
+"""Running an ASGI app on our own HTTP server (ASGI 3, HTTP 2.4, lifespan 2.0).
 
 The app runs on the request's task, and is cancelled if its caller leaves. It may go on after its
 response, as background tasks do, while the connection takes the next request.
 """
 
 import logging
-from collections.abc import Callable
+import traceback
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from typing import Any
 from urllib.parse import unquote
 
 import trio
 
+from ..._core.tasks.nursery import open_hidden_nursery
 from ..._http.exchange import Exchange
+from ..._http.messages.endpoint import Endpoint
 from ..._http.messages.refusal import Refusal
-from ._lifespan import advice_for
-from ._names import App, Message, Scope, has_no_body
+from ._names import App, Message, has_no_body
 
 logger = logging.getLogger("trio_longpoll.replica")
 
 #: Written by the server, whatever the app says.
 _SERVER_HEADERS = frozenset({b"connection", b"content-length", b"date", b"transfer-encoding"})
 
-
-class CallerGoneError(OSError):
-    """What ASGI has ``send`` raise on a closed connection."""
-
-
-class ASGIHandler:
-    """Calls an app, and counts its calls."""
-
-    def __init__(self, app: App, state: dict[str, Any], tls: bool) -> None:
-        #: The listening address, once there is one.
-        self.server: tuple[str, int] | None = None
-        #: The requests for which the app has not yet returned.
-        self.running = 0
-        #: Called whenever that falls to zero.
-        self.on_idle: Callable[[], object] | None = None
-        self._app = app
-        self._state = state
-        self._scheme = "https" if tls else "http"
-
-    async def __call__(self, exchange: Exchange) -> None:
-        self.running += 1
-        try:
-            await AppCall(exchange).run(self._app, self._describe(exchange))
-        finally:
-            self.running -= 1
-            if not self.running and self.on_idle is not None:
-                self.on_idle()
-
-    def _describe(self, exchange: Exchange) -> Scope:
-        return {
-            "type": "http",
-            "asgi": {"version": "3.0", "spec_version": "2.4"},
-            "http_version": exchange.version,
-            "method": exchange.method,
-            "scheme": self._scheme,
-            "path": unquote(exchange.path.decode(errors="replace")),
-            "raw_path": exchange.path,
-            "query_string": exchange.query,
-            "root_path": "",
-            "headers": exchange.headers,
-            "client": exchange.connection.peer,
-            "server": self.server,
-            "state": self._state.copy(),
-        }
-
-
 ALLOWED_SECONDS = 10.0
 ALLOWED_BYTES = 16 * 2**20
 
 #: A smaller part counts as this much, or a flood of tiny ones would spin for the whole time.
 SMALLEST_PART = 1024
+
+ADVICE = (
+    "; the app needs asyncio, and open_replica runs it on trio. Wrap it in ReplicaMiddleware, "
+    "serve that with an asyncio server such as uvicorn, and list it with register"
+)
+
+#: What asyncio says when it has no loop, and what trio says when a task awaits one of asyncio's.
+_SIGNS = ("no running event loop", "no current event loop", "unrecognized yield message")
+
+
+class CallerGoneError(OSError):
+    """What ASGI has ``send`` raise on a closed connection."""
+
+
+@asynccontextmanager
+async def open_lifespan(app: App, shutdown_timeout: float) -> AsyncIterator[dict[str, Any]]:
+    """Start the app, give the state that it shares with its requests, and shut it down.
+
+    Raises:
+        RuntimeError: The app says that its start-up or its shutdown has failed.
+    """
+    lifespan = Lifespan()
+    async with open_hidden_nursery() as nursery:
+        nursery.start_soon(lifespan.run, app)
+        await lifespan.enter("startup")
+        try:
+            yield lifespan.state
+        finally:
+            with trio.move_on_after(shutdown_timeout) as patience:
+                await lifespan.enter("shutdown")
+            if patience.cancelled_caught:
+                logger.warning("the app's shutdown is cut off after %g s", shutdown_timeout)
+
+
+class Lifespan:
+    """The conversation with the app's lifespan task."""
+
+    def __init__(self) -> None:
+        self.state: dict[str, Any] = {}
+        self._ask, self._asked = trio.open_memory_channel[Message](2)
+        self._phase = "startup"
+        self._answered = trio.Event()
+        self._running = True
+        self._supported = False
+        self._failure: str | None = None
+        self._error: Exception | None = None
+
+    async def enter(self, phase: str) -> None:
+        if not self._running:
+            return
+        self._phase = phase
+        self._answered = trio.Event()
+        self._ask.send_nowait({"type": f"lifespan.{phase}"})
+        await self._answered.wait()
+        if self._failure is not None:
+            reason = self._failure + _advice_for(self._error, self._failure)
+            raise RuntimeError(f"the app's {phase} failed: {reason}") from self._error
+
+    async def run(self, app: App) -> None:
+        versions = {"version": "3.0", "spec_version": "2.0"}
+        scope = {"type": "lifespan", "asgi": versions, "state": self.state}
+        try:
+            await app(scope, self._asked.receive, self._send)
+        except Exception as error:
+            self._error = error
+            advice = _advice_for(error)
+            if self._failure is None and (self._supported or advice):
+                logger.error("the app's lifespan failed%s", advice, exc_info=error)
+            elif self._failure is None:
+                logger.info("the app is served without lifespan events; it raised %r", error)
+        self._running = False
+        self._answered.set()
+
+    async def _send(self, message: Message) -> None:
+        if message["type"] == f"lifespan.{self._phase}.failed":
+            self._failure = message.get("message") or "it gave no reason"
+        elif message["type"] != f"lifespan.{self._phase}.complete":
+            raise RuntimeError(f"the app sent {message['type']!r} during its {self._phase}")
+        self._supported = True
+        self._answered.set()
+
+
+def _advice_for(error: BaseException | None, message: str = "") -> str:
+    """What to append to the report of an app's failure. It is empty unless asyncio is the cause."""
+    report = message + "".join(traceback.format_exception(error, limit=0))
+    return ADVICE if any(sign in report for sign in _SIGNS) else ""
 
 
 class Overrun:
@@ -118,8 +161,23 @@ class AppCall:
         self._over = False
         self._ended: trio.Event | None = None
 
-    async def run(self, app: App, scope: Scope) -> None:
+    async def run(self, app: App, state: dict[str, Any], listening: Endpoint) -> None:
         exchange = self._exchange
+        scope = {
+            "type": "http",
+            "asgi": {"version": "3.0", "spec_version": "2.4"},
+            "http_version": exchange.version,
+            "method": exchange.method,
+            "scheme": "https" if listening.tls else "http",
+            "path": unquote(exchange.path.decode(errors="replace")),
+            "raw_path": exchange.path,
+            "query_string": exchange.query,
+            "root_path": "",
+            "headers": exchange.headers,
+            "client": exchange.connection.peer,
+            "server": (listening.host, listening.port),
+            "state": state.copy(),
+        }
         exchange.on_gone = self._abandon
         exchange.watch()
         try:
@@ -131,13 +189,12 @@ class AppCall:
         except Exception as error:
             level = logging.DEBUG if self._gone else logging.ERROR
             request = (exchange.method, exchange.path)
-            logger.log(level, "%s %r failed%s", *request, advice_for(error), exc_info=error)
+            logger.log(level, "%s %r failed%s", *request, _advice_for(error), exc_info=error)
         finally:
             self._end()
         if not exchange.started and not exchange.is_gone:
-            raise exchange.refusal or Refusal(
-                500, "the replica's app failed; its log has the cause"
-            )
+            detail = "the replica's app failed; its log has the cause"
+            raise exchange.refusal or Refusal(500, detail)
 
     def _abandon(self) -> None:
         self._gone = True

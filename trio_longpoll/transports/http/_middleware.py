@@ -6,8 +6,7 @@ from typing import final
 
 from ..._http.messages.heads import find_header
 from ..._http.messages.refusal import Refusal
-from .._admission import Admission
-from .._reports import Report, State
+from .._protocol import Admission, Report, State
 from ._names import (
     PROBE_PATH,
     REPORT_HEADER,
@@ -66,7 +65,7 @@ class ReplicaMiddleware(Admission):
 
         gate, path = self._gate, scope["path"]
         if path.endswith(PROBE_PATH):
-            await self._answer("draining" if gate.draining else "ok", token, scope, receive, send)
+            await self._answer(gate.state, token, scope, receive, send)
             return
         slot = object()
         counted = not self._exempt_paths or not self._is_exempt(path, scope.get("root_path", ""))
@@ -81,11 +80,8 @@ class ReplicaMiddleware(Admission):
             if message["type"] == "http.response.start":
                 given = [*message.get("headers", ())]
                 unsent = 0 if has_no_body(scope["method"], message["status"]) else _length(given)
-                given += (
-                    self._own_headers(token, gate.report_reply(leaving=int(counted)))
-                    if token is not None
-                    else ()
-                )
+                if token is not None:
+                    given += self._own_headers(token, gate.report_reply(leaving=int(counted)))
                 message = {**message, "headers": given}
             elif message.get("more_body", False):
                 unsent -= len(message.get("body", b""))
@@ -106,9 +102,7 @@ class ReplicaMiddleware(Admission):
         # Some servers begin the path with the prefix under which a proxy has mounted the app.
         return path in self._exempt_paths or path.removeprefix(root_path) in self._exempt_paths
 
-    def _own_headers(self, token: str | None, report: Report) -> list[tuple[bytes, bytes]]:
-        if token is None:
-            return []
+    def _own_headers(self, token: str, report: Report) -> list[tuple[bytes, bytes]]:
         headers = [(REPORT_HEADER, report.write(token).encode("latin-1"))]
         if self._gate.draining:
             # An idle connection could carry a request just as the server exits.
@@ -131,7 +125,8 @@ class ReplicaMiddleware(Admission):
             refusal = Refusal(503, self._gate.explain(state), [(b"retry-after", b"1")], code=state)
             status, headers, body = refusal.status, refusal.headers, refusal.body
         headers += [(b"content-length", b"%d" % len(body)), (b"cache-control", b"no-store")]
-        headers += self._own_headers(token, Report(state, self._gate.ongoing))
+        if token is not None:
+            headers += self._own_headers(token, Report(state, self._gate.ongoing))
         await send({"type": "http.response.start", "status": status, "headers": headers})
         await send({"type": "http.response.body", "body": body})
 

@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable, MutableMapping
 from typing import Any
 
-from .._reports import REPORT, TOKEN
+from .._protocol import REPORT, TOKEN
 
 TOKEN_HEADER = TOKEN.encode()
 REPORT_HEADER = REPORT.encode()

@@ -2,20 +2,20 @@
 
 import copy
 import ssl
-from collections.abc import AsyncIterator, Iterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from typing import Any
 
 import trio
 
 from ..._core.arguments import check_seconds
 from ..._core.source import Source
+from ..._http.exchange import Exchange
 from ..._http.messages.endpoint import Endpoint
 from ..._http.server import ServerSettings, open_http_server
-from .._admission import Admission, gate_of
 from .._lifecycle import ServedReplica, describe, drain, open_served, serve_until_signal
-from ._asgi import ASGIHandler
-from ._lifespan import open_lifespan
+from .._protocol import Admission, gate_of
+from ._asgi import AppCall, open_lifespan
 from ._middleware import ReplicaMiddleware
 from ._names import App
 
@@ -23,7 +23,8 @@ from ._names import App
 SEND_SECONDS = 300.0
 
 
-def open_replica(
+@asynccontextmanager
+async def open_replica(
     source: Source,
     service: str,
     app: App,
@@ -37,7 +38,7 @@ def open_replica(
     drain_timeout: float = 30,
     wait_for_source: bool = False,
     **fields: Any,
-) -> AbstractAsyncContextManager[ServedReplica]:
+) -> AsyncIterator[ServedReplica]:
     """Serve an ASGI app as a replica of a service, for the length of an ``async with`` block.
 
     Entering runs the app's start-up, listens, and registers. Leaving, by cancellation too,
@@ -67,26 +68,47 @@ def open_replica(
         OSError: The address cannot be listened on.
         RuntimeError: The app says that its start-up or its shutdown has failed.
     """
-    if isinstance(app, ReplicaMiddleware):
-        fields.setdefault("max_ongoing_requests", app.max_ongoing_requests)
-    given = app if isinstance(app, ReplicaMiddleware) else ReplicaMiddleware(app)
+    middleware = app if isinstance(app, ReplicaMiddleware) else ReplicaMiddleware(app)
+    fields.setdefault("max_ongoing_requests", middleware.max_ongoing_requests)
     scheme = "http://" if ssl_context is None else "https://"
     replica = describe(id, bind, port, address, scheme, fields)
     Endpoint.parse(replica.address.replace("{port}", "1"))
     settings = ServerSettings(ssl_context=ssl_context, send_timeout=SEND_SECONDS, grace=0.1)
     check_seconds(drain_timeout, "drain_timeout")
+    if gate_of(middleware).in_use:
+        # Two replicas cannot share a count, or one's shutdown would drain both.
+        middleware = copy.copy(middleware)
+        Admission.__init__(middleware)
+    gate = gate_of(middleware)
+    running = 0
 
     @asynccontextmanager
-    async def opening() -> AsyncIterator[ServedReplica]:
-        with _put_in_force(given, replica.max_ongoing_requests) as middleware:
-            server = _open_server(middleware, bind, port, settings, drain_timeout)
-            gate = gate_of(middleware)
-            async with open_served(
-                source, service, replica, ttl, gate, server, wait_for_source
-            ) as served:
-                yield served
+    async def open_server() -> AsyncIterator[int]:
+        async def handle(exchange: Exchange) -> None:
+            nonlocal running
+            running += 1
+            try:
+                await AppCall(exchange).run(middleware, state, server.endpoint)
+            finally:
+                running -= 1
+                gate.announce_change()
 
-    return opening()
+        async with (
+            open_lifespan(middleware, drain_timeout) as state,
+            open_http_server(handle, bind, port, settings) as server,
+        ):
+            yield server.endpoint.port
+            server.on_empty = gate.announce_change
+            await drain(gate, drain_timeout, lambda: running, lambda: server.connections)
+
+    gate.capacity, gate.draining, gate.in_use = replica.max_ongoing_requests, False, True
+    try:
+        async with open_served(
+            source, service, replica, ttl, gate, open_server(), wait_for_source
+        ) as served:
+            yield served
+    finally:
+        gate.in_use = False
 
 
 async def serve_replica(
@@ -102,35 +124,3 @@ async def serve_replica(
     It must run on the main thread. With ``nursery.start``, it gives the :class:`ServedReplica`.
     """
     await serve_until_signal(open_replica(source, service, app, **options), task_status)
-
-
-@contextmanager
-def _put_in_force(middleware: ReplicaMiddleware, capacity: int) -> Iterator[ReplicaMiddleware]:
-    if gate_of(middleware).in_use:
-        # Two replicas cannot share a count, or one's shutdown would drain both.
-        middleware = copy.copy(middleware)
-        Admission.__init__(middleware, capacity)
-    gate = gate_of(middleware)
-    gate.capacity, gate.draining, gate.in_use = capacity, False, True
-    try:
-        yield middleware
-    finally:
-        gate.in_use = False
-
-
-@asynccontextmanager
-async def _open_server(
-    middleware: ReplicaMiddleware,
-    bind: str,
-    port: int,
-    settings: ServerSettings,
-    drain_timeout: float,
-) -> AsyncIterator[int]:
-    async with open_lifespan(middleware, drain_timeout) as state:
-        handler = ASGIHandler(middleware, state, settings.ssl_context is not None)
-        async with open_http_server(handler, bind, port, settings) as server:
-            handler.server = (server.endpoint.host, server.endpoint.port)
-            gate = gate_of(middleware)
-            yield server.endpoint.port
-            handler.on_idle = server.on_empty = gate.announce_change
-            await drain(gate, drain_timeout, lambda: handler.running, lambda: server.connections)

@@ -18,8 +18,8 @@ from ..._routing.discovery.naming import SERVER_NAME
 from ..._routing.errors import ReplicaUnavailableError
 from ..._routing.replica import Replica
 from ..._routing.transport import Reply, StreamingConnection
-from .._background import Background
-from .._reports import new_token, read_report
+from .._background import in_background
+from .._protocol import new_token, read_report
 from ._messages import Request, Response, parsed_headers
 from ._names import IDLE_SECONDS, PROBE_PATH, REPORT_HEADER, TOKEN_HEADER
 from ._upload import Upload
@@ -89,11 +89,10 @@ class HTTPTransport:
             server_name=Endpoint.parse(f"http://{name}").host if isinstance(name, str) else None,
         )
         await trio.lowlevel.checkpoint()
-        async with Background() as background:
-            background.start_soon(pool.reactor.run, name="HTTP connections")
-            connection = HTTPConnection(
-                replica.id, pool, self._max_response_bytes, self._allow_plaintext
-            )
+        connection = HTTPConnection(
+            replica.id, pool, self._max_response_bytes, self._allow_plaintext
+        )
+        async with in_background(pool.reactor.run, "HTTP connections"):
             with closing(connection):
                 yield connection
 

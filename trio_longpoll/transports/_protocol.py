@@ -1,10 +1,48 @@
-"""A replica's own count of its requests, by which it takes or refuses the next."""
+"""The replica protocol, on any transport: admitting requests, and reporting to routers.
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+A router sends a token with each request, and believes only a report that repeats it. A report
+that a replica passes on from something behind it has another token, or none, and so cannot be
+taken for the replica's own. ``docs/replica-protocol.md`` is the specification.
+"""
+
+import secrets
+from collections.abc import Callable
+from typing import Literal, NamedTuple
 
 from .._core.arguments import check_count
-from ._reports import Report, State
+from .._routing.errors import ReplicaBusyError
+
+TOKEN = "replica-token"
+REPORT = "replica-report"
+
+State = Literal["ok", "busy", "draining"]
+
+
+class Report(NamedTuple):
+    """A replica's word on one request. ``contended`` is as in ``Reply``."""
+
+    state: str
+    queue_length: int
+    contended: bool = False
+
+    def write(self, token: str) -> str:
+        return f"{token} {self.state} {self.queue_length}{' contended' * self.contended}"
+
+    def raise_if_refused(self) -> None:
+        if self.state in ("busy", "draining"):
+            raise ReplicaBusyError(self.queue_length, draining=self.state == "draining")
+
+
+def new_token() -> str:
+    return secrets.token_hex(6)
+
+
+def read_report(report: str, token: str) -> Report | None:
+    """The report, if it is well formed and meant for this token."""
+    match report.split():
+        case [echo, state, length, *more] if echo == token and length.isdecimal():
+            return Report(state, int(length), "contended" in more) if len(length) < 10 else None
+    return None
 
 
 class Gate:
@@ -29,6 +67,11 @@ class Gate:
     def ongoing(self) -> int:
         return len(self._slots)
 
+    @property
+    def state(self) -> State:
+        """What a probe is told."""
+        return "draining" if self.draining else "ok"
+
     def admit(self, slot: object) -> State:
         """Count ``slot`` among the ongoing requests, or say why not."""
         if self.draining or len(self._slots) >= self.capacity:
@@ -41,17 +84,6 @@ class Gate:
     def release(self, slot: object) -> None:
         self._slots.discard(slot)
         self.announce_change()
-
-    @contextmanager
-    def holding(self) -> Iterator[None]:
-        """For a replica in the router's own process: hold a slot, or raise the refusal."""
-        slot = object()
-        if (state := self.admit(slot)) != "ok":
-            Report(state, self.ongoing).raise_if_refused()
-        try:
-            yield
-        finally:
-            self.release(slot)
 
     def report_reply(self, leaving: int = 0) -> Report:
         """Make the report that goes with a reply.
@@ -81,7 +113,7 @@ class Gate:
 class Admission:
     """The public members that the middleware and the interceptors share."""
 
-    def __init__(self, max_ongoing_requests: int) -> None:
+    def __init__(self, max_ongoing_requests: int = 100) -> None:
         self._gate = Gate(check_count(max_ongoing_requests, "max_ongoing_requests", 1))
 
     @property

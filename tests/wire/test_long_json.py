@@ -14,7 +14,8 @@ from trio_longpoll import LimitError
 from trio_longpoll._core.tasks.slices import run_at_once
 from trio_longpoll._wire import long_json
 from trio_longpoll._wire.codec import BadJSONError, compact, decode, encode, nests_past
-from trio_longpoll._wire.long_json import WINDOW, LongJSON, LongMessage, TooManyItemsError
+from trio_longpoll._wire.limits import DEEPEST
+from trio_longpoll._wire.long_json import WINDOW, LongJSON, TooManyItemsError
 
 TEXTS = ["", "a", 'q"[{', "\\", '\\"', "é€😀", "\n,]}", "😀" * 9, "x" * 40]
 NOISE = [*(bytes([each]) for each in b'[]{},:"\\ \n0e-\xff'), b"", b"\\ud800", b"1e999", b"\\u00"]
@@ -81,7 +82,7 @@ def test_a_value_in_pieces_gives_what_it_gives_whole(window, monkeypatch):
         data = written(rng, any_value(rng))
         whole = outcome(lambda: encode(decode(data)))  # noqa: B023
         assert outcome(lambda: run_at_once(LongJSON(data).compact(100))) == whole, data  # noqa: B023
-        assert outcome(lambda: encode(run_at_once(LongMessage(data).decode(Any)))) == whole  # noqa: B023
+        assert outcome(lambda: encode(run_at_once(LongJSON(data).decode(Any)))) == whole  # noqa: B023
         if whole == "refused":
             refused += 1
         elif depth := depth_of(decode(data)):
@@ -108,7 +109,7 @@ def test_a_message_in_pieces_gives_what_it_gives_whole(window, monkeypatch):
         fields["extra"] = any_value(rng, 3)
         data = written(rng, {"id": "a", **dict(rng.sample(list(fields.items()), 2))})
         whole = outcome(lambda: with_values_decoded(decode(data, Message)))  # noqa: B023
-        steps = LongMessage(data).decode(Message)
+        steps = LongJSON(data).decode(Message)
         assert outcome(lambda: with_values_decoded(run_at_once(steps))) == whole, data  # noqa: B023
 
 
@@ -161,10 +162,17 @@ def test_checking_a_long_value_sets_off_no_collections():
 
 def test_a_message_that_nests_without_end_is_a_limit():
     with pytest.raises(LimitError, match="max_depth"):
-        run_at_once(LongMessage(b'{"changed":{"a":{"value":' + b"[" * 200_000).decode(Message))
+        run_at_once(LongJSON(b'{"changed":{"a":{"value":' + b"[" * 200_000).decode(Message))
+
+
+@pytest.mark.parametrize("type", [Any, dict[str, list[Entry]]])
+def test_a_long_message_can_hold_the_deepest_value(type):
+    value = b"[" * DEEPEST + encode("x" * 2 * WINDOW) + b"]" * DEEPEST
+    data = b'{"a":[{"value":%b,"id":"a"}]}' % value
+    assert encode(run_at_once(LongJSON(data).decode(type))) == data
 
 
 def test_a_message_with_too_many_items_is_refused_before_they_are_all_built():
-    steps = LongMessage(encode({"id": "a", "removed": ["k"] * 10 * WINDOW}), 100).decode(Message)
+    steps = LongJSON(encode({"id": "a", "removed": ["k"] * 10 * WINDOW}), 100).decode(Message)
     with pytest.raises(TooManyItemsError):
         list(islice(steps, 5))  # The whole of it would take forty.

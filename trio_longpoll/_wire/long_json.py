@@ -36,8 +36,12 @@ from .limits import DEEPEST
 WINDOW = 64 * 1024
 #: The most levels that a run can have. Compiling the expression takes stack for each.
 RUN_DEPTH = 104
+#: The most levels of a message, which wraps its values in a few of its own.
+MESSAGE_DEPTH = DEEPEST + 4
 
 CLOSERS = {b"[": b"]", b"{": b"}"}
+_OPENERS: dict[Any, bytes] = {dict: b"{", list: b"[", tuple: b"[", frozenset: b"["}
+_UNTYPED = {b"{": dict[str, Any], b"[": list[Any]}
 _SPACE = re.compile(rb"[ \t\r\n]*")
 _SCALAR = re.compile(rb"[-+.\w]*")
 # Whole characters and escapes only. The two escapes of a surrogate pair stay together.
@@ -55,11 +59,16 @@ def _run_pattern() -> re.Pattern[bytes]:
     return re.compile(rb"(?s)(?:%b,)*(%b(?=[\]}]))?" % (member, member))
 
 
+class TooManyItemsError(LimitError):
+    """A list or a mapping of a message is longer than its reader allows."""
+
+
 class LongJSON:
     """A cursor in one JSON document. It is used once."""
 
-    def __init__(self, data: Buffer | msgspec.Raw) -> None:
+    def __init__(self, data: Buffer | msgspec.Raw, max_items: int | None = None) -> None:
         self._data = without_bom(data)
+        self._max_items = max_items
         self._at = 0
         self._window = WINDOW
 
@@ -74,7 +83,76 @@ class LongJSON:
         yield from self._finish()
         return b"".join(parts)
 
-    # Values of any shape
+    def decode(self, type: Any) -> Steps[Any]:
+        """Read the document as a msgspec type."""
+        try:
+            decoded = yield from self._typed(type, MESSAGE_DEPTH)
+        except RecursionError:
+            raise too_deep_to_decode() from None
+        yield from self._finish()
+        return decoded
+
+    # Values as objects. Here and below, `room` is how many more levels a value may have.
+
+    def _typed(self, type: Any, room: int) -> Steps[Any]:
+        opener = yield from self._peek()
+        shape = _UNTYPED.get(opener) if type is Any else _without_none(type)
+        origin: Any = get_origin(shape)
+        if opener == b"{" and _is_struct(shape):
+            return (yield from self._struct(shape, room))
+        if opener != _OPENERS.get(origin):
+            start = self._at
+            yield from self._value(room, None)
+            text = self._data[start : self._at]
+            return msgspec.Raw(text) if type is msgspec.Raw else decode(text, type)
+        if room <= 0:
+            raise RecursionError
+        item_type: Any = get_args(shape)[1 if origin is dict else 0]
+        items: Any = {} if origin is dict else []
+        for member in self._members(opener):
+            yield
+            if isinstance(member, bytes) and origin is dict:
+                items |= decode(member, shape)
+            elif isinstance(member, bytes):
+                items += decode(member, list[item_type])
+            elif member is not None and origin is dict:
+                items[member] = yield from self._typed(item_type, room - 1)
+            elif member is not None:
+                items.append((yield from self._typed(item_type, room - 1)))
+            if self._max_items is not None and len(items) > self._max_items:
+                raise TooManyItemsError(f"a field has more than {self._max_items} items")
+        return items if origin in (dict, list) else origin(items)
+
+    def _struct(self, type: Any, room: int) -> Steps[Any]:
+        """Let msgspec build the struct with its long fields empty, and then fill those in."""
+        fields = _fields_of(type)
+        texts: dict[str, msgspec.Raw] = {}
+        long: dict[str, Any] = {}
+        unknown: dict[str, None] = {}
+        for member in self._members(b"{"):
+            yield
+            found: dict[str, msgspec.Raw] = {}
+            if isinstance(member, bytes):
+                found = decode(member, dict[str, msgspec.Raw])
+            elif member is not None:
+                opener = yield from self._peek()
+                if member in fields and _can_be_empty(fields[member].type, opener):
+                    long[member] = yield from self._typed(fields[member].type, room - 1)
+                    texts[member] = msgspec.Raw(opener + CLOSERS.get(opener, opener))
+                else:
+                    found = {member: (yield from self._typed(msgspec.Raw, room - 1))}
+            for name, text in found.items():
+                if name in fields:
+                    texts[name] = text
+                    long.pop(name, None)
+                elif not unknown:  # One is enough for msgspec to refuse, if the type says so.
+                    unknown[name] = None
+        struct = decode(encode(unknown | texts), type)
+        for name, value in long.items():
+            setattr(struct, fields[name].name, value)
+        return struct
+
+    # Values as text
 
     def _value(self, room: int, parts: list[bytes] | None) -> Steps[None]:
         """Pass over one value. Given ``parts``, also check it and add its compact form to them."""
@@ -195,121 +273,6 @@ class LongJSON:
         return BadJSONError(f"JSON is malformed: expected {expected} (byte {self._at})")
 
 
-#: The most levels of a message, which wraps its values in a few of its own.
-MESSAGE_DEPTH = DEEPEST + 4
-
-
-class TooManyItemsError(LimitError):
-    """A list or a mapping of a message is longer than its reader allows."""
-
-
-class LongMessage(LongJSON):
-    """Reads one long document as a msgspec type. It is used once."""
-
-    def __init__(self, data: Buffer, max_items: int | None = None) -> None:
-        super().__init__(data)
-        self._max_items = max_items
-
-    def decode(self, type: Any) -> Steps[Any]:
-        try:
-            decoded = yield from self._typed(type)
-        except RecursionError:
-            raise too_deep_to_decode() from None
-        yield from self._finish()
-        return decoded
-
-    def _typed(self, type: Any) -> Steps[Any]:
-        if type is Any:
-            return (yield from self._any(MESSAGE_DEPTH))
-        opener = yield from self._peek()
-        shape = _without_none(type)
-        origin = get_origin(shape)
-        if opener == b"{" and _is_struct(shape):
-            return (yield from self._struct(shape))
-        if opener == b"{" and origin is dict:
-            return (yield from self._dict(shape))
-        if opener == b"[" and origin in (list, tuple, frozenset):
-            return origin((yield from self._list(get_args(shape)[0])))
-        start = self._at
-        yield from self._value(MESSAGE_DEPTH, None)
-        text = self._data[start : self._at]
-        return msgspec.Raw(text) if type is msgspec.Raw else decode(text, type)
-
-    def _dict(self, type: Any) -> Steps[dict[str, Any]]:
-        items: dict[str, Any] = {}
-        for member in self._members(b"{"):
-            yield
-            if isinstance(member, bytes):
-                items.update(decode(member, type))
-            elif member is not None:
-                items[member] = yield from self._typed(get_args(type)[1])
-            self._check_count(len(items))
-        return items
-
-    def _list(self, item_type: Any) -> Steps[list[Any]]:
-        items: list[Any] = []
-        for member in self._members(b"["):
-            yield
-            if isinstance(member, bytes):
-                items += decode(member, list[item_type])
-            elif member is not None:
-                items.append((yield from self._typed(item_type)))
-            self._check_count(len(items))
-        return items
-
-    def _struct(self, type: Any) -> Steps[Any]:
-        """Let msgspec build the struct with its long fields empty, and then fill those in."""
-        fields = _fields_of(type)
-        texts: dict[str, msgspec.Raw] = {}
-        long: dict[str, Any] = {}
-        unknown: dict[str, None] = {}
-        for member in self._members(b"{"):
-            yield
-            found: dict[str, msgspec.Raw] = {}
-            if isinstance(member, bytes):
-                found = decode(member, dict[str, msgspec.Raw])
-            elif member is not None:
-                opener = yield from self._peek()
-                if member in fields and _can_be_empty(fields[member].type, opener):
-                    long[member] = yield from self._typed(fields[member].type)
-                    texts[member] = msgspec.Raw(opener + CLOSERS.get(opener, opener))
-                else:
-                    found = {member: (yield from self._typed(msgspec.Raw))}
-            for name, text in found.items():
-                if name in fields:
-                    texts[name] = text
-                    long.pop(name, None)
-                elif not unknown:  # One is enough for msgspec to refuse, if the type says so.
-                    unknown[name] = None
-        struct = decode(encode(unknown | texts), type)
-        for name, value in long.items():
-            setattr(struct, fields[name].name, value)
-        return struct
-
-    def _any(self, room: int) -> Steps[Any]:
-        opener = yield from self._peek()
-        if opener not in CLOSERS:
-            parts: list[bytes] = []
-            yield from self._value(room, parts)
-            return decode(b"".join(parts))
-        if room <= 0:
-            raise RecursionError
-        items: Any = [] if opener == b"[" else {}
-        for member in self._members(opener):
-            yield
-            if isinstance(member, bytes):
-                (items.extend if opener == b"[" else items.update)(decode(member))
-            elif member is not None and opener == b"[":
-                items.append((yield from self._any(room - 1)))
-            elif member is not None:
-                items[member] = yield from self._any(room - 1)
-        return items
-
-    def _check_count(self, count: int) -> None:
-        if self._max_items is not None and count > self._max_items:
-            raise TooManyItemsError(f"the message has more than {self._max_items} items in a field")
-
-
 @cache
 def _fields_of(type: Any) -> dict[str, msgspec.structs.FieldInfo]:
     return {field.encode_name: field for field in msgspec.structs.fields(type)}
@@ -333,4 +296,4 @@ def _can_be_empty(type: Any, opener: bytes) -> bool:
         return opener == b"{" and not any(field.required for field in _fields_of(shape).values())
     if shape in (msgspec.Raw, Any):
         return opener in (b"[", b"{", b'"')
-    return opener in CLOSERS and get_origin(shape) in (dict, list, tuple, frozenset)
+    return opener in CLOSERS and get_origin(shape) in _OPENERS

@@ -23,7 +23,7 @@ from .._core.state.pages import pages_of
 from .._core.tasks.slices import SLICE, Steps, run_at_once, run_sliced
 from .codec import BadJSONError, Buffer, compact, decode, encode, nests_past
 from .limits import DEEPEST, Limits, past_limit
-from .long_json import WINDOW, LongJSON, LongMessage, TooManyItemsError
+from .long_json import WINDOW, LongJSON, TooManyItemsError
 
 __all__ = [
     "BadJSONError",
@@ -55,14 +55,14 @@ _PLAIN = frozenset({str, int, bool, type(None)})
 # Objects that a program publishes
 
 
-def encode_value(key: str, value: object, max_depth: int = DEEPEST) -> bytes:
+def encode_value(key: str, value: object) -> bytes:
     """Encode the value of a key.
 
     Raises:
         TypeError, ValueError: JSON cannot hold the value.
         LimitError: It is too deep.
     """
-    json = run_at_once(_encode_steps(key, value, max_depth))
+    json = run_at_once(_encode_steps(key, value))
     # Only a msgspec.Raw inside a class can bring a line break, which would end an event early.
     return receive_value(key, json) if b"\n" in json or b"\r" in json else json
 
@@ -74,7 +74,7 @@ async def encode_sliced(updates: Mapping[str, Any]) -> dict[str, bytes]:
         encoded = {}
         effort = 0
         for key, value in updates.items():
-            json = encoded[key] = yield from _encode_steps(key, value, DEEPEST)
+            json = encoded[key] = yield from _encode_steps(key, value)
             if (effort := effort + len(json) + EFFORT_OF_A_VALUE) > WINDOW:
                 effort = 0
                 yield
@@ -83,14 +83,14 @@ async def encode_sliced(updates: Mapping[str, Any]) -> dict[str, bytes]:
     return await run_sliced(steps())
 
 
-def _encode_steps(key: str, value: object, max_depth: int) -> Steps[bytes]:
+def _encode_steps(key: str, value: object) -> Steps[bytes]:
     try:
         if type(value) not in _PLAIN:
-            yield from _check_steps(value, max_depth)
+            yield from _check_steps(value)
         return encode(value)
     except RecursionError:
         raise LimitError(
-            f"the value of {key!r} holds itself, or nests past the limit of {max_depth} (max_depth)"
+            f"the value of {key!r} holds itself, or nests past the limit of {DEEPEST} (max_depth)"
         ) from None
     except TypeError as error:
         raise TypeError(f"JSON cannot hold the value of {key!r}: {error}") from None
@@ -98,8 +98,9 @@ def _encode_steps(key: str, value: object, max_depth: int) -> Steps[bytes]:
         raise ValueError(f"JSON cannot hold the value of {key!r}: {error}") from None
 
 
-def _check_steps(value: object, max_depth: int) -> Steps[None]:
-    path: list[tuple[Iterator[Any], bool, int]] = [(iter((value,)), False, max_depth)]
+def _check_steps(value: object) -> Steps[None]:
+    """Walk a value depth first. Each level has its children, ``typed``, and the depth left."""
+    path: list[tuple[Iterator[Any], bool, int]] = [(iter((value,)), False, DEEPEST)]
     seen = 0
     while path:
         children, typed, room = path[-1]
@@ -172,11 +173,11 @@ async def decode_sliced(data: Buffer, type: type[T] | Any, max_items: int | None
     if len(data) <= WINDOW:
         decoded: T = decode(data, type)
     else:
-        decoded = await run_sliced(LongMessage(data, max_items).decode(type))
+        decoded = await run_sliced(LongJSON(data, max_items).decode(type))
     return decoded
 
 
-def receive_value(key: str, raw: Buffer | msgspec.Raw, limits: Limits | None = None) -> bytes:
+def receive_value(key: str, raw: Received, limits: Limits | None = None) -> bytes:
     """Check the JSON of a value, and return it in compact form.
 
     Raises:
@@ -187,65 +188,36 @@ def receive_value(key: str, raw: Buffer | msgspec.Raw, limits: Limits | None = N
 
 
 async def receive_values(
-    raws: Mapping[str, Buffer | msgspec.Raw], limits: Limits | None = None
+    raws: Mapping[str, Received], limits: Limits | None = None
 ) -> dict[str, bytes]:
     """Like ``receive_value``, for any number of values of any length."""
-    if len(raws) <= SLICE and sum(map(len, raws.values())) <= WINDOW:
-        return _receive_short(raws.items(), limits)
     return await run_sliced(_receive_steps(raws, limits))
 
 
 def _receive_steps(raws: Mapping[str, Received], limits: Limits | None) -> Steps[dict[str, bytes]]:
+    max_depth = DEEPEST if limits is None else limits.max_depth
     received: dict[str, bytes] = {}
-    short = []
     effort = 0
     for key, raw in raws.items():
-        if (length := len(raw)) <= WINDOW:
-            short.append((key, raw))
-        if (effort := effort + length + EFFORT_OF_A_VALUE) > WINDOW:
-            received |= _receive_short(short, limits)
-            if length > WINDOW:
-                received[key] = yield from _receive_long(key, raw, limits)
-            short, effort = [], 0
+        if effort > WINDOW:
+            effort = 0
             yield
-    received |= _receive_short(short, limits)
-    return received
-
-
-def _receive_short(raws: Iterable[tuple[str, Received]], limits: Limits | None) -> dict[str, bytes]:
-    max_depth = DEEPEST if limits is None else limits.max_depth
-    received = {}
-    for key, raw in raws:
+        effort += len(raw) + EFFORT_OF_A_VALUE
         try:
-            if nests_past(json := compact(raw), max_depth):
+            if len(raw) > WINDOW:
+                json = yield from LongJSON(raw).compact(max_depth)
+            elif nests_past(json := compact(raw), max_depth):
                 raise RecursionError
-        except (RecursionError, LimitError, BadJSONError) as error:
-            raise _bad_value(key, error, max_depth) from None
-        if limits is not None and len(json) > limits.max_value_bytes:
-            raise _too_long(key, json, limits)
+        except BadJSONError as error:
+            raise BadJSONError(f"JSON cannot hold the value of {key!r}: {error}") from None
+        except (RecursionError, LimitError):
+            raise LimitError(
+                f"the value of {key!r} nests past the limit of {max_depth} (max_depth)"
+            ) from None
+        if limits is not None and (size := len(json)) > limits.max_value_bytes:
+            raise past_limit(f"the value of {key!r} has {size} bytes", "max_value_bytes", limits)
         received[key] = json
     return received
-
-
-def _receive_long(key: str, raw: Received, limits: Limits | None) -> Steps[bytes]:
-    max_depth = DEEPEST if limits is None else limits.max_depth
-    try:
-        json = yield from LongJSON(raw).compact(max_depth)
-    except (RecursionError, LimitError, BadJSONError) as error:
-        raise _bad_value(key, error, max_depth) from None
-    if limits is not None and len(json) > limits.max_value_bytes:
-        raise _too_long(key, json, limits)
-    return json
-
-
-def _bad_value(key: str, error: Exception, max_depth: int) -> Exception:
-    if isinstance(error, BadJSONError):
-        return BadJSONError(f"JSON cannot hold the value of {key!r}: {error}")
-    return LimitError(f"the value of {key!r} nests past the limit of {max_depth} (max_depth)")
-
-
-def _too_long(key: str, json: bytes, limits: Limits) -> LimitError:
-    return past_limit(f"the value of {key!r} has {len(json)} bytes", "max_value_bytes", limits)
 
 
 # JSON that is sent

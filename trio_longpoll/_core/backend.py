@@ -133,7 +133,7 @@ class Backend(ABC):
         remote: bool = False,
     ) -> Subscription:
         self.hub.guard.check()
-        subscription = Subscription(self.hub, on_due, remote=remote)
+        subscription = Subscription(self.hub, on_due, remote)
         subscription.add(cursors, holds_keys=holds_keys, after=after, refresh=refresh)
         return subscription
 

@@ -8,15 +8,18 @@ from tests.stores.states import state_of
 from trio_longpoll import open_etcd
 from trio_longpoll._core.listening.hub import Hub
 from trio_longpoll._core.source import backend_of
+from trio_longpoll._core.tasks.alarm import Alarm
 from trio_longpoll._core.tasks.guard import Guard
 from trio_longpoll._stores.etcd.watchdog import Watchdog
 
 
 async def until_current(source):
     freshness = backend_of(source).hub.freshness
+    changed = Alarm()
+    freshness.observers.append(changed.ring)
     with trio.fail_after(60):
         while freshness.reason is not None:
-            await freshness.changed()
+            await changed.sleep_until()
 
 
 async def seconds_until_stale(source, clock):

@@ -2,8 +2,6 @@
 
 from collections.abc import Callable
 
-import trio
-
 
 class Freshness:
     """Whether a source is cut off from its upstream, why, and since when.
@@ -19,7 +17,6 @@ class Freshness:
         self.observers: list[Callable[[], object]] = []
         self._now = now
         self._since: float | None = None
-        self._changed = trio.Event()
 
     def seconds(self) -> float:
         """For how long the source has been stale, or zero. This works from any thread."""
@@ -36,14 +33,8 @@ class Freshness:
         self._since = None
         self._set(None)
 
-    async def changed(self) -> None:
-        """Wait for the next change of ``reason``."""
-        await self._changed.wait()
-
     def _set(self, reason: str | None) -> None:
         if reason != self.reason:
             self.reason = reason
-            self._changed.set()
-            self._changed = trio.Event()
             for observer in list(self.observers):
                 observer()

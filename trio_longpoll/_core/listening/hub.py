@@ -8,9 +8,10 @@ has its snapshot id from the start and can no longer fail.
 """
 
 import copy
-from collections.abc import Collection, Container, Iterable, Mapping, Set
+from collections.abc import Collection, Container, Hashable, Iterable, Mapping, Set
 from itertools import islice
 from types import MappingProxyType
+from weakref import WeakValueDictionary
 
 import trio
 
@@ -18,11 +19,10 @@ from ..state.batch import NO_KEYS, Batch, Update
 from ..state.changes import ChangeSet
 from ..tasks.guard import Guard
 from ..tasks.slices import SLICE, Steps, is_long, run_at_once, slices_of, take_turn
-from .batches import CatchUpBatches, DueBatches
 from .footprint import Footprint
 from .freshness import Freshness
 from .last_good import LastGood
-from .topics import Mark, Name, Subscriber, Topic, Topics
+from .topics import DueBatches, Mark, Name, Subscriber, Topic, Topics
 
 
 class Demand:
@@ -58,7 +58,8 @@ class Hub:
         self.now = trio.lowlevel.current_clock().current_time
         self.changes = ChangeSet()
         self.due_batches = DueBatches(self.changes)
-        self.catch_up_batches = CatchUpBatches(self.changes)
+        #: The batches made from cursors. They are held weakly, since one can be the whole state.
+        self.catch_up_batches: WeakValueDictionary[Hashable, Batch] = WeakValueDictionary()
         self.demand = Demand()
         self.freshness = Freshness(self.now)
         #: Set by a client's cache, which alone can keep these past the end of the program.

@@ -32,7 +32,7 @@ class Listener(trio.abc.ReceiveChannel[Batch]):
     ) -> None:
         #: Slices of names that are still to be watched. To watch many thousands in one step would
         #: hold up other tasks, so that is left to the first ``receive``.
-        self._rest: Iterator[list[tuple[Name, str | None]]] | None = rest
+        self._rest = rest
         self._hub = hub
         self._thread = get_ident()
         # The channel carries no batches, only the signal that one is due. A subscription gives that
@@ -59,7 +59,8 @@ class Listener(trio.abc.ReceiveChannel[Batch]):
         """
         if get_ident() != self._thread:
             self._check()
-        while self._rest is not None and self._watch_slice():
+        for cursors in self._rest:
+            self._subscription.add(dict(cursors))
             await take_turn()
         while True:
             try:
@@ -120,17 +121,9 @@ class Listener(trio.abc.ReceiveChannel[Batch]):
     def __exit__(self, *exc_info: object) -> None:
         self.close()
 
-    def _watch_slice(self) -> bool:
-        """Watch the next slice of names, and return whether there was one."""
-        if self._rest is None or (part := next(self._rest, None)) is None:
-            self._rest = None
-            return False
-        self._subscription.add(dict(part))
-        return True
-
     def _watch_rest(self) -> None:
-        while self._watch_slice():
-            pass
+        for cursors in self._rest:
+            self._subscription.add(dict(cursors))
 
     def _check(self) -> None:
         self._hub.guard.check_thread()

@@ -1,7 +1,7 @@
 """Keeping a hub in step with state that lives elsewhere."""
 
 from collections.abc import Mapping
-from typing import Any
+from json import JSONEncoder
 
 import attrs
 import trio
@@ -16,6 +16,9 @@ from .hub import Hub
 
 #: Values with more JSON than this are compared by their bytes alone, since decoding takes long.
 LONGEST_DECODED = 64 * 1024
+
+# Equal values are also compared as text, since Python takes `0` for `False` and `1` for `1.0`.
+_canonical_json = JSONEncoder(sort_keys=True).encode
 
 
 @attrs.define
@@ -38,9 +41,9 @@ async def mirror(hub: Hub, batch: Batch, history: RemovalHistory | None = None) 
     No one else may write meanwhile. If it raises ``Cancelled``, nothing was applied. No checkpoint
     follows the end of the commit.
     """
-    found = await run_sliced(_compare(hub.changes, batch))
-    steps = _apply(hub, batch, history, found)
-    restart = _restarts(hub.changes, batch)
+    restart = batch.reset or not hub.changes.snapshot_id
+    found = await run_sliced(_compare(hub.changes, batch, restart))
+    steps = _apply(hub, batch, history, found, restart)
     learned = 0 if history is None else len(history.removed)
     dropped = hub.changes.count_removals() if restart else 0
     if is_long(len(found.changed) + len(found.relabeled) + len(found.removed) + learned + dropped):
@@ -49,17 +52,12 @@ async def mirror(hub: Hub, batch: Batch, history: RemovalHistory | None = None) 
         run_at_once(steps)
 
 
-def _restarts(changes: ChangeSet, batch: Batch) -> bool:
-    return batch.reset or not changes.snapshot_id
-
-
-def _compare(changes: ChangeSet, batch: Batch) -> Steps[Differences]:
+def _compare(changes: ChangeSet, batch: Batch, restart: bool) -> Steps[Differences]:
     updates = changes.updates
     found = (yield from _compare_values(changes, batch)) if updates else Differences(batch.changed)
 
     # Record the removal of a key even if this hub never had it. A caller may have seen the key on
     # another server, and then come here with its cursor.
-    restart = _restarts(changes, batch)
     # The keys are sorted so that a run does not depend on the hashes of strings.
     for index, keys in enumerate(slices_of((yield from sort_steps(batch.removed)))):
         if index:
@@ -90,10 +88,9 @@ def _compare_values(changes: ChangeSet, batch: Batch) -> Steps[Differences]:
 
 
 def _apply(
-    hub: Hub, batch: Batch, history: RemovalHistory | None, found: Differences
+    hub: Hub, batch: Batch, history: RemovalHistory | None, found: Differences, restart: bool
 ) -> Steps[None]:
     changes = hub.changes
-    restart = _restarts(changes, batch)
     is_resync = batch.reset and bool(changes.snapshot_id)
     if restart:
         yield from hub.drop_removals(changes.count_removals())
@@ -129,24 +126,4 @@ def _same_value(one: Update, other: Update) -> bool:
         # Equal values can still differ in the order of an object's members, but not in length.
         if len(json) != len(other_json) or len(json) > LONGEST_DECODED:
             return False
-    return same_json(one.value, other.value)
-
-
-def same_json(one: Any, other: Any) -> bool:
-    """Equality that tells ``0`` from ``False`` and ``1`` from ``1.0``."""
-    pairs = [(one, other)]
-    while pairs:
-        one, other = pairs.pop()
-        if type(one) is not type(other):
-            return False
-        if isinstance(one, dict):
-            if one.keys() != other.keys():
-                return False
-            pairs.extend((value, other[key]) for key, value in one.items())
-        elif isinstance(one, list):
-            if len(one) != len(other):
-                return False
-            pairs.extend(zip(one, other, strict=True))
-        elif one != other:
-            return False
-    return True
+    return one.value == other.value and _canonical_json(one.value) == _canonical_json(other.value)

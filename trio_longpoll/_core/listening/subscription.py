@@ -13,18 +13,19 @@ A ``Listener`` is a subscription with a memory channel. A server's stream has on
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
+import attrs
 import trio
 
 from ..state.batch import Batch
 from ..tasks.slices import SLICE, Steps, is_long, run_at_once, run_sliced
-from .batches import expired_among
-from .catch_up import CatchUp, keys_of_reset, prefixes_among
+from .catch_up import CatchUp
 from .hub import Hub
 from .topics import Mark, Name, Topic
 
 
+@attrs.define(eq=False, repr=False, weakref_slot=False)
 class Subscription:
     """One reader's keys and prefixes, with a mark for each under which something has changed.
 
@@ -32,38 +33,26 @@ class Subscription:
     must not raise, or use this or any other subscription.
     """
 
-    __slots__ = (
-        "_catch_up",
-        "_due_since",
-        "_hub",
-        "_remote",
-        "_started",
-        "error",
-        "marks",
-        "names",
-        "on_due",
-    )
+    _hub: Hub
+    on_due: Callable[[Subscription], object]
+    #: Whether it stands for a caller of a server. After a reset such a caller is sent every key,
+    #: since it needs the new ids of unchanged values too. And it need not wait for this source's
+    #: writes, since it names its own.
+    _remote: bool
+    names: dict[Name, Topic] = attrs.Factory(dict)
+    marks: dict[Topic, Mark] = attrs.Factory(dict)
+    #: What ``take`` raises, once the subscription is closed.
+    error: Exception | None = None
+    _catch_up: CatchUp | None = None
+    #: Whether its first batch has been taken.
+    _started: bool = False
+    #: None while it is idle.
+    _due_since: float | None = None
 
-    def __init__(
-        self, hub: Hub, on_due: Callable[[Subscription], object], *, remote: bool = False
-    ) -> None:
-        self.on_due = on_due
-        self.names: dict[Name, Topic] = {}
-        self.marks: dict[Topic, Mark] = {}
-        #: What ``take`` raises, once the subscription is closed.
-        self.error: Exception | None = None
-        self._hub = hub
-        self._catch_up: CatchUp | None = CatchUp(force_batch=True)
-        self._started = False
-        #: Whether it stands for a caller of a server. After a reset such a caller is sent every
-        #: key, since it needs the new ids of unchanged values too. And it need not wait for this
-        #: source's writes, since it names its own.
-        self._remote = remote
-        #: None while it is idle.
-        self._due_since: float | None = None
-        hub.subscriptions[self] = None
-        if hub.failure is not None:
-            self.close(hub.failure)
+    def __attrs_post_init__(self) -> None:
+        self._hub.subscriptions[self] = None
+        if self._hub.failure is not None:
+            self.close(self._hub.failure)
 
     # For its owner
 
@@ -91,11 +80,11 @@ class Subscription:
         if self.error is not None:
             return
         hub = self._hub
-        catch_up = self._catch_up = self._catch_up or CatchUp()
+        catch_up = self._catch_up = self._catch_up or CatchUp(hub)
         added = {name: cursor for name, cursor in cursors.items() if name not in self.names}
         catch_up.cursors.update(added)
         catch_up.holds_keys |= holds_keys
-        catch_up.force_batch |= force_batch
+        catch_up.force_batch |= force_batch or not self._started
         catch_up.after = after or catch_up.after
         refresh = refresh or any(
             cursor is not None and hub.changes.locate(cursor) is None
@@ -108,9 +97,8 @@ class Subscription:
         # Taking a batch is one step, and comparing many thousands of cursors in it would hold up
         # other tasks. Such names are added a slice at a time, so compare each slice now.
         is_sliced = self._remote or not (self._started or hub.demand.is_selective)
-        many = is_sliced and is_long(len(self.names))
-        if many and hub.committing is None and self._is_ready(added, catch_up):
-            catch_up.resolve(added, hub.changes)
+        if is_sliced and is_long(len(self.names)):
+            catch_up.resolve(added)
         self.wake()
 
     def discard(self, names: Iterable[Name]) -> None:
@@ -119,7 +107,7 @@ class Subscription:
                 mark = self.marks.pop(topic, None)
                 self._hub.unwatch(self, topic)
                 if self._catch_up is not None:
-                    self._catch_up.discard(name, mark, self._hub.changes)
+                    self._catch_up.discard(name, mark)
                     self.wake()  # It may have been waiting for this name alone.
 
     def take(self) -> Batch | None:
@@ -136,7 +124,12 @@ class Subscription:
         self._due_since = None
         marks = self.marks
         if self._catch_up is not None:
-            batch = self._take_catch_up(self._catch_up)
+            if not self._catch_up.is_ready():
+                hub.waiting[self] = None
+                return None
+            batch = self._catch_up.batch(self.names, marks.values(), self._remote)
+            marks.clear()
+            self._catch_up, self._started = None, True
         elif len(marks) == 1:
             batch = hub.due_batches[marks.popitem()[1]]
         elif marks:
@@ -198,7 +191,7 @@ class Subscription:
 
     def note_reset(self) -> None:
         if self._started:
-            self._catch_up = self._catch_up or CatchUp()
+            self._catch_up = self._catch_up or CatchUp(self._hub)
             self._catch_up.reset = True
             self.wake()
 
@@ -214,41 +207,6 @@ class Subscription:
         if hub.committing is None or self.error is not None:
             return False
         return self in hub.held or hub.committing.overlaps(self.names)
-
-    def _is_ready(self, names: Collection[Name], catch_up: CatchUp) -> bool:
-        hub = self._hub
-        return bool(hub.changes.snapshot_id) and hub.demand.is_ready(names, catch_up.read_barrier)
-
-    def _take_catch_up(self, catch_up: CatchUp) -> Batch | None:
-        hub = self._hub
-        changes = hub.changes
-        if not self._is_ready(catch_up.cursors, catch_up) or catch_up.is_ahead_of(changes):
-            hub.waiting[self] = None
-            return None
-
-        if self._remote:
-            catch_up.resend_where_cheaper(changes)
-        keys = None if catch_up.reset and self._remote else catch_up.outdated_keys(changes)
-        if keys is None:
-            keys = keys_of_reset(changes, self.names, catch_up.cursors)
-            reset, complete = True, prefixes_among(self.names)
-        else:
-            reset, complete = catch_up.reset, catch_up.whole_prefixes()
-            for topic, mark in self.marks.items():
-                if topic.name not in catch_up.cursors:
-                    keys += mark.keys()
-        keys += catch_up.lost_in_handover(changes, hub.topics)
-        expired = expired_among(self.marks.values())
-        self.marks.clear()
-        self._catch_up = None
-        self._started = True
-        if complete or reset:  # Such a batch is made whole, or of shared pages.
-            keys += catch_up.changed
-            catch_up.changed.clear()
-        batch = hub.catch_up_batches.of(keys, expired, reset, complete, paged=self._remote)
-        if catch_up.changed:
-            batch = catch_up.with_resolved(batch)
-        return batch if batch.changed or batch.removed or reset or catch_up.force_batch else None
 
 
 def _ignore(_: Subscription) -> None:

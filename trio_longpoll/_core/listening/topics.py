@@ -14,7 +14,8 @@ from itertools import chain, repeat
 from sys import getsizeof
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
-from ..state.changes import Dropped
+from ..state.batch import Batch
+from ..state.changes import ChangeSet, Dropped
 
 T = TypeVar("T")
 
@@ -144,6 +145,42 @@ class Mark:
             self.owed = {}
         if dropped.born < self.tick or dropped.key in self.owed:
             self.owed[dropped.key] = dropped.expired
+
+
+def expired_among(marks: Iterable[Mark]) -> frozenset[str]:
+    """The expired keys that the holder of some marks is owed."""
+    return frozenset(
+        key for mark in marks if mark.owed for key, expired in mark.owed.items() if expired
+    )
+
+
+class DueBatches(dict[Mark | tuple[Mark, ...] | tuple[str, ...], Batch | None]):
+    """The batch that the holder of a mark, or of several, is due; None if that is nothing.
+
+    Each is made when it is first looked up. The hub clears them whenever the change set changes.
+    """
+
+    __slots__ = ("_changes",)
+
+    def __init__(self, changes: ChangeSet) -> None:
+        self._changes = changes
+
+    def __missing__(self, held: Mark | tuple[Mark, ...]) -> Batch | None:
+        marks = held if isinstance(held, tuple) else (held,)
+        keys: list[str] = []
+        owed = False
+        for mark in marks:
+            keys += mark.keys()
+            owed = owed or mark.owed is not None
+        if not keys:
+            batch = None
+        elif owed:
+            batch = self._changes.batch(keys, expired=expired_among(marks))
+        elif (batch := self.get(content := tuple(keys))) is None:
+            # Subscribers of different topics can be due the same keys.
+            batch = self[content] = self._changes.batch(keys)
+        self[held] = batch
+        return batch
 
 
 class Topics(NameIndex[Topic]):

@@ -23,7 +23,7 @@ import attrs
 from ..tasks.slices import slices_of
 from .batch import NO_KEYS, Batch, Update, kept_json
 from .log import Log
-from .pages import Page, PageCache
+from .pages import PageCache
 from .snapshots import Timeline, format_id, parse_id
 from .sorted_keys import SortedKeys
 
@@ -98,10 +98,11 @@ class ChangeSet(Timeline):
         """The least key that is not below a bound, removed ones included."""
         return self._sorted.first_from(bound)
 
-    def pages_under(self, prefix: str) -> Iterator[Page]:
+    @property
+    def pages(self) -> PageCache:
         if self._pages is None:
             self._pages = PageCache(self._sorted, self.updates, self._removals)
-        return self._pages.under(prefix)
+        return self._pages
 
     def changed_after(self, position: int, prefix: str) -> list[str]:
         """The keys under a prefix that were set or removed after a position."""

@@ -7,6 +7,7 @@ until one of its own keys changes. Every first sync is thus exact and current, a
 pages that changed since the one before.
 """
 
+from bisect import bisect_right
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import chain
 from weakref import WeakValueDictionary
@@ -65,7 +66,21 @@ class PageCache:
         # prefix lasts only while someone is sending it.
         self._partial: dict[str, WeakValueDictionary[str, Page]] = {}
 
-    def under(self, prefix: str) -> Iterator[Page]:
+    def of(self, changed: Mapping[str, Update], prefixes: Iterable[str]) -> PagedUpdates:
+        """Some updates, and every key under some prefixes, each key once."""
+        outermost: list[str] = []
+        for prefix in sorted(prefixes):  # Each comes just before the ones that it covers.
+            if not outermost or not prefix.startswith(outermost[-1]):
+                outermost.append(prefix)
+
+        def is_covered(key: str) -> bool:
+            index = bisect_right(outermost, key)
+            return index > 0 and key.startswith(outermost[index - 1])
+
+        others = {key: update for key, update in changed.items() if not is_covered(key)}
+        return PagedUpdates(list(chain(pages_of(others), *map(self._under, outermost))))
+
+    def _under(self, prefix: str) -> Iterator[Page]:
         for floor, keys, is_whole_run in self._keys.spans_under(prefix):
             if is_whole_run and floor in self._whole:
                 yield self._whole[floor]

@@ -9,10 +9,15 @@ are kept as there are keys, or ``KEPT_REMOVALS`` if that is more: past that, the
 cheaper to send than its history. The ``horizon`` is the position after which every removal is
 known.
 
+A *log* has the keys in the order of their last change, so that a recent cursor needs no look at the
+others. The keys of a *first load*, which fills an empty change set, are left out of it: they share
+one position and one tick until they change.
+
 Each key costs just one object that the garbage collector tracks, its ``Update``. More would
 lengthen every full collection, which stops the whole process.
 """
 
+from collections import OrderedDict
 from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice
 from types import MappingProxyType
@@ -22,12 +27,13 @@ import attrs
 
 from ..tasks.slices import slices_of
 from .batch import NO_KEYS, Batch, Update, kept_json
-from .log import Log
 from .pages import PageCache
 from .snapshots import Timeline, format_id, parse_id
 from .sorted_keys import SortedKeys
 
 KEPT_REMOVALS = 500
+#: How many keys of a prefix are taken for each step along the log, which costs more.
+KEYS_A_STEP = 8
 
 
 class Removal(NamedTuple):
@@ -67,7 +73,12 @@ class ChangeSet(Timeline):
         self.updates: dict[str, Update] = {}
         self._removals: dict[str, Removal] = {}
         self._sorted = SortedKeys()
-        self._log = Log()
+        # The position at which each key last arrived, oldest first. On a mirror that may be later
+        # than the key's own position.
+        self._log: OrderedDict[str, int] = OrderedDict()
+        #: The tick at which each key entered.
+        self._born: dict[str, int] = {}
+        self._loaded_at = self._loaded_tick = 0
         self._forgotten = 0
         # These two cost every publish something, so they are kept only once someone has asked.
         self._pages: PageCache | None = None
@@ -106,7 +117,7 @@ class ChangeSet(Timeline):
 
     def changed_after(self, position: int, prefix: str) -> list[str]:
         """The keys under a prefix that were set or removed after a position."""
-        candidates = self._log.candidates(position, prefix, self._sorted.spans_under(prefix))
+        candidates = self._candidates(position, prefix)
         updates, removals = self.updates, self._removals
         ids = [(updates.get(key) or removals[key]).snapshot_id for key in candidates]
         distinct = set(ids)
@@ -114,6 +125,27 @@ class ChangeSet(Timeline):
         if later == distinct:
             return candidates
         return [key for key, each in zip(candidates, ids, strict=True) if each in later]
+
+    def _candidates(self, position: int, prefix: str) -> list[str]:
+        """Keys under a prefix, among which are all that arrived after a position.
+
+        Either the tail of the log or all the keys under the prefix would do. Walking both together
+        costs about as much as the cheaper of the two.
+        """
+        tail: list[str] = []
+        under: list[str] = []
+        # The log does not tell which keys of the first load came after a position within it.
+        is_logged = self._loaded_at <= position
+        newest_first = chain(reversed(self._log.items()), [("", self._loaded_at)])
+        for span in self._sorted.spans_under(prefix):
+            under += span.keys
+            steps = 1 + len(span.keys) // KEYS_A_STEP if is_logged else 0
+            for key, arrived in islice(newest_first, steps):
+                if arrived <= position:
+                    return tail
+                if key.startswith(prefix):
+                    tail.append(key)
+        return under
 
     def mostly_changed_after(self, position: int, prefix: str) -> bool:
         """Whether a prefix has thousands of keys, of which most seem newer than a position."""
@@ -149,7 +181,11 @@ class ChangeSet(Timeline):
         gone = lapsed = NO_KEYS
         if removed:
             gone = frozenset(removed)
-            lapsed_keys = self._expired_among(removed, expired)
+            lapsed_keys = [
+                key
+                for key in removed
+                if (removal.expired if (removal := self._removals.get(key)) else key in expired)
+            ]
             # When a lease runs out, all that is removed has expired, and one set serves for both.
             lapsed = gone if len(lapsed_keys) == len(removed) else frozenset(lapsed_keys)
         return Batch(MappingProxyType(changed), gone, self.snapshot_id, reset, complete, lapsed)
@@ -181,7 +217,7 @@ class ChangeSet(Timeline):
 
     def restart_at(self, snapshot_id: str) -> None:
         super().restart_at(snapshot_id)
-        self._log.loaded_at = min(self._log.loaded_at, self.position)
+        self._loaded_at = min(self._loaded_at, self.position)
 
     def learn(self, history: RemovalHistory, *, whole: bool) -> None:
         """Take in how far back the keys that just arrived are known: all keys, if ``whole``."""
@@ -190,9 +226,9 @@ class ChangeSet(Timeline):
         for snapshot_id in history.earlier:
             self._add_earlier_epoch(snapshot_id)
 
-    def record(self, changed: Mapping[str, Update]) -> None:
+    def record(self, changed: Mapping[str, Update], is_first_load: bool = False) -> None:
         """Set keys, as one tick."""
-        self._enter(changed)
+        self._enter(changed, is_first_load)
         self.updates |= changed
         if self._removals:
             for key in changed:
@@ -202,21 +238,10 @@ class ChangeSet(Timeline):
 
     def record_sliced(self, changed: Iterable[tuple[str, Update]]) -> Iterator[dict[str, Update]]:
         """Set keys a slice at a time, and yield each slice once it is set."""
-        parts = map(dict, slices_of(changed))
-        if self.updates or self._removals:
-            for part in parts:
-                self.record(part)
-                yield part
-            return
-        # This is a first load, whose keys are left out of the log.
-        self._log.begin_load(self.position, self.tick + 1)
-        for part in parts:
-            self.tick += 1
-            self._release(part)
-            self._sorted.add(part)
-            self.updates |= part
-            if self._size is not None:
-                self._size += size_of(part, part)
+        if is_first_load := not (self.updates or self._removals):
+            self._loaded_at, self._loaded_tick = self.position, self.tick + 1
+        for part in map(dict, slices_of(changed)):
+            self.record(part, is_first_load)
             yield part
 
     def record_removals(
@@ -252,7 +277,10 @@ class ChangeSet(Timeline):
         oldest = dict(islice(self._removals.items(), count))
         for removal in set(oldest.values()):
             self.horizon = max(self.horizon, parse_id(removal.snapshot_id)[1])
-        dropped = [Dropped(key, self._log.born(key), each.expired) for key, each in oldest.items()]
+        dropped = [
+            Dropped(key, self._born.get(key, self._loaded_tick), removal.expired)
+            for key, removal in oldest.items()
+        ]
         self.forget(oldest)
         return dropped
 
@@ -262,26 +290,41 @@ class ChangeSet(Timeline):
         self.tick += bool(known)
         self._release(known)
         for key in known:
-            self._log.forget(key)
+            self._log.pop(key, None)
+            self._born.pop(key, None)
             self.updates.pop(key, None)
             self._removals.pop(key, None)
             self._sorted.remove(key)
         self._forgotten += len(known)
 
     def shrink(self) -> None:
-        """Give back the memory of forgotten keys, as a dict does not, if they are the most."""
+        """A dict keeps the memory of deleted keys. Give it back, once most keys are forgotten."""
         if self._forgotten > 2 * (len(self.updates) + len(self._removals)):
             self._forgotten = 0
-            self._log.shrink()
-            _rebuild(self._removals)
-            _rebuild(self.updates)
+            tables: list[dict[str, Any]] = [self.updates, self._removals, self._log, self._born]
+            for table in tables:  # Each stays the same object, since others hold some.
+                items = table.copy()
+                table.clear()
+                table.update(items.items())
 
-    def _enter(self, keys: Collection[str]) -> None:
+    def _enter(self, keys: Collection[str], is_first_load: bool = False) -> None:
         """Begin a tick, and move the keys that it changes to the end of the log."""
         self.tick += 1
         if self._pages is not None or self._size is not None:
             self._release(keys)
-        if new := self._log.append(keys, self.position, self.tick, self.updates):
+        if is_first_load:
+            self._sorted.add(keys)
+            return
+        log, position = self._log, self.position
+        new = []
+        for key in keys:
+            if key in log:
+                log.move_to_end(key)
+            elif key not in self.updates:
+                new.append(key)
+                self._born[key] = self.tick
+            log[key] = position
+        if new:
             self._sorted.add(new)
 
     def _release(self, keys: Collection[str]) -> None:
@@ -290,17 +333,6 @@ class ChangeSet(Timeline):
             self._pages.invalidate(keys)
         if self._size is not None:
             self._size -= size_of(keys, self.updates)
-
-    def _expired_among(self, removed: list[str], dropped: Container[str]) -> list[str]:
-        find = self._removals.get
-        return [key for key in removed if (each.expired if (each := find(key)) else key in dropped)]
-
-
-def _rebuild(table: dict[str, Any]) -> None:
-    """Make a dict as small as its items allow. It stays the same object, since others hold it."""
-    items = table.copy()
-    table.clear()
-    table.update(items.items())
 
 
 def size_of(keys: Iterable[str], updates: Mapping[str, Update]) -> int:

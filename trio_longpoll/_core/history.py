@@ -116,9 +116,9 @@ class Record(NamedTuple):
         return self._replace(old=old, new=new, erased=erased, size=size)
 
 
-#: Where gateways note who has stored what on a replica. That is traffic, and would crowd out edits.
+#: Programs keep notes under this prefix as they serve requests. A publish of nothing else has no
+#: entry, since such entries would soon push out every change that a person has made.
 STORED = "_stored/"
-_NOTHING_ERASED: Mapping[str, str] = {}
 
 
 def record_of(
@@ -132,21 +132,19 @@ def record_of(
     """
     new = values if publish.lease_id is None else {}
     old = {}
-    size, is_traffic = OVERHEAD_BYTES, True
-    for key in chain(values, publish.remove) if publish.remove else values:
-        is_traffic = is_traffic and key.startswith(STORED)
-        key_size = len(key.encode())
+    size, only_notes = OVERHEAD_BYTES, True
+    for key in chain(values, publish.remove):
+        only_notes = only_notes and key.startswith(STORED)
         if (json := lasting(key)) is not None:
             old[key] = json
-            size += key_size + len(json)
+            size += len(key.encode()) + len(json)
         if key in new:
-            size += key_size + len(new[key])
-    if is_traffic or not (old or new):
+            size += len(key.encode()) + len(new[key])
+    if only_notes or not (old or new):
         return None
     if publish.message or publish.author:
         size += len(f"{publish.message}{publish.author}".encode())
-    fields = id, time.time(), publish.author, publish.message, old, new, _NOTHING_ERASED, size
-    record = tuple.__new__(Record, fields)  # This takes half as long as calling the class.
+    record = Record(id, time.time(), publish.author, publish.message, old, new, {}, size)
     return record if size <= ENTRY_BYTES else record.without(record.keys(), TOO_LARGE)
 
 
@@ -177,14 +175,13 @@ class Journal:
         self.extend(records)
 
     def extend(self, added: Iterable[Record]) -> None:
-        records, size = self.records, self._size
+        records = self.records
         for record in added:
             records.append(record)
-            size += record.size
-        while len(records) > self.most or (size > KEPT_BYTES and len(records) > 1):
-            size -= records.popleft().size
+            self._size += record.size
+        while len(records) > self.most or (self._size > KEPT_BYTES and len(records) > 1):
+            self._size -= records.popleft().size
             self.dropped += 1
-        self._size = size
 
     def forget(self, key: str, reason: str) -> None:
         records = erase(self.records, key, reason)

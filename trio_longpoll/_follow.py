@@ -25,20 +25,6 @@ logger = logging.getLogger("trio_longpoll.value")
 T = TypeVar("T")
 
 
-class BadValueError(Exception):
-    """A published value does not fit the type that its follower asked for."""
-
-
-@overload
-def open_value(
-    source: Source,
-    key: str,
-    *,
-    type: type[T],
-    wait: bool = ...,
-    keep_on_reset: bool = ...,
-    require_valid: bool = ...,
-) -> AbstractAsyncContextManager[Value[T]]: ...
 @overload
 def open_value(
     source: Source,
@@ -56,7 +42,7 @@ def open_value(
     key: str,
     *,
     type: type[T],
-    default: T,
+    default: T = ...,
     wait: bool = ...,
     keep_on_reset: bool = ...,
     require_valid: bool = ...,
@@ -115,13 +101,13 @@ async def open_value(
         try:
             return raw if type is Any else msgspec.convert(raw, type, str_keys=True)
         except (msgspec.ValidationError, TypeError, ValueError) as error:
-            raise BadValueError(f"the value of {key!r} does not fit {type!r}: {error}") from None
+            raise ValueError(f"the value of {key!r} does not fit {type!r}: {error}") from None
 
     def recall() -> Any:
         """The last good value of an earlier run, or else the default."""
         nonlocal has_good
         for raw in last_good.recall(key):
-            with suppress(BadValueError):
+            with suppress(ValueError):
                 found, has_good = convert(raw), True
                 return found
         has_good = False
@@ -139,7 +125,7 @@ async def open_value(
                 cell.set(convert(update.value))
                 last_good.remember(key, repr(type), update.value)
                 current = has_good = True
-            except BadValueError as error:
+            except ValueError as error:
                 current = False
                 hub.bad_values += 1
                 logger.error("ignoring a value of %r: %s", key, error.__context__)
@@ -166,7 +152,7 @@ async def open_value(
             try:
                 if key in batch.changed:
                     convert(batch.changed[key].value)
-            except BadValueError as error:
+            except ValueError as error:
                 raise ValueError(
                     f"{error}; publish one that fits, or remove the key. "
                     "To start without it, pass require_valid=False"

@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from contextlib import suppress
 
-from .._core.arguments import check_id, check_message
+from .._core.arguments import check_message, check_string
 from .._core.errors import AuthError
 from .._core.history import Entry, History
 from .._core.rollback import find_entry, plan_rollback
@@ -113,7 +113,7 @@ async def _entries_holding(source: Source, key: str) -> list[str]:
 
 
 async def rollback(options: Namespace) -> None:
-    id, message = check_id(options.id, "ID"), check_message(options.message)
+    id, message = check_string(options.id, "ID"), check_message(options.message)
     async with connect(options) as client:
         entry = await find_entry(backend_of(client), id)
         publish = await plan_rollback(backend_of(client), entry, message)

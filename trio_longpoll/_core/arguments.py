@@ -12,11 +12,9 @@ LARGEST = 1e15
 
 
 def check_key(key: object) -> str:
-    if not isinstance(key, str):
-        raise TypeError(f"a key must be a string, not {type(key).__name__}: {key!r}")
-    if not key:
+    if not (checked := check_string(key, "a key")):
         raise ValueError("a key must not be empty")
-    return _check_unicode(key)
+    return checked
 
 
 def check_keys(keys: Iterable[str], argument: str = "keys") -> list[str]:
@@ -29,12 +27,7 @@ def check_keys(keys: Iterable[str], argument: str = "keys") -> list[str]:
 
 
 def check_prefixes(prefixes: Iterable[str]) -> list[str]:
-    checked = list(_check_collection(prefixes, "prefixes"))
-    for prefix in checked:
-        if not isinstance(prefix, str):
-            raise TypeError(f"a prefix must be a string, not {type(prefix).__name__}: {prefix!r}")
-        _check_unicode(prefix)
-    return checked
+    return [check_string(each, "a prefix") for each in _check_collection(prefixes, "prefixes")]
 
 
 def check_snapshot_ids(ids: Mapping[str, str | None], argument: str) -> dict[str, str | None]:
@@ -115,25 +108,21 @@ def check_wait(seconds: object, argument: str) -> float:
 
 
 def check_message(message: object) -> str:
-    if not isinstance(message, str):
-        raise TypeError(f"message must be a string, not {message!r}")
-    if len(message) > LONGEST_MESSAGE:
-        raise ValueError(f"the message has {len(message)} characters; keep to {LONGEST_MESSAGE}")
-    return _check_unicode(message)
+    checked = check_string(message, "message")
+    if len(checked) > LONGEST_MESSAGE:
+        raise ValueError(f"the message has {len(checked)} characters; keep to {LONGEST_MESSAGE}")
+    return checked
 
 
-def check_id(id: object, argument: str) -> str:
-    if not isinstance(id, str):
-        raise TypeError(f"{argument} must be the id of an entry (a string), not {id!r}")
-    return _check_unicode(id)
-
-
-def _check_unicode(key: str) -> str:
+def check_string(text: object, argument: str) -> str:
+    """Check a string that will be stored or sent, and so must have a form in UTF-8."""
+    if not isinstance(text, str):
+        raise TypeError(f"{argument} must be a string, not {type(text).__name__}: {text!r}")
     try:
-        key.encode()
+        text.encode()
     except UnicodeEncodeError:
-        raise ValueError(f"{key!r} is not valid Unicode: it has a lone surrogate") from None
-    return key
+        raise ValueError(f"{text!r} is not valid Unicode: it has a lone surrogate") from None
+    return text
 
 
 def _check_collection(items: Iterable[str], argument: str) -> Iterable[str]:

@@ -10,13 +10,13 @@ import attrs
 from .arguments import (
     check_changes,
     check_count,
-    check_id,
     check_key,
     check_keys,
     check_message,
     check_prefixes,
     check_seconds,
     check_snapshot_ids,
+    check_string,
 )
 from .backend import Backend
 from .errors import LeaseLostError, lease_lost
@@ -198,7 +198,7 @@ class Source:
         """
         self._hub.guard.check()
         check_count(limit, "limit", 1)
-        before = None if before is None else check_id(before, "before")
+        before = None if before is None else check_string(before, "before")
         query = Query(check_keys(keys), check_prefixes(prefixes), limit, before)
         return await self._backend.history(query)
 
@@ -216,7 +216,7 @@ class Source:
         """
         self._hub.guard.check()
         check_message(message)
-        entry = await find_entry(self._backend, check_id(id, "id"))
+        entry = await find_entry(self._backend, check_string(id, "id"))
         return await self._backend.publish(await plan_rollback(self._backend, entry, message))
 
     async def forget_history(self, key: str, *, message: str = "") -> None:

@@ -131,14 +131,14 @@ def cell_of(value: Value[T]) -> Cell[T]:
     return value._cell  # noqa: SLF001
 
 
+@attrs.define(eq=False)
 class _Values(AsyncIterator[T]):
     """Not a generator, so that leaving the loop early needs no ``aclosing``."""
 
-    def __init__(self, cell: Cell[T], matches: Callable[[T], bool], held_for: float) -> None:
-        self._cell = cell
-        self._matches = matches
-        self._held_for = held_for
-        self._seen: Assignment[T] | None = None
+    _cell: Cell[T]
+    _matches: Callable[[T], bool]
+    _held_for: float
+    _seen: Assignment[T] | None = None
 
     async def __anext__(self) -> T:
         self._seen = await self._cell.wait(self._matches, self._seen, self._held_for)

@@ -39,7 +39,7 @@ class Backend(ABC):
     """
 
     #: True if leases expire in this process, which then calls ``lease_ended`` for each. Their
-    #: holders need not guess, and so lose no lease when the whole process is paused.
+    #: holders then need no timeout, and so lose no lease when the whole process is paused.
     expires_leases = False
     #: True if this source may show a token, a password or a certificate to reach its state. Whoever
     #: can call a server of it then has the use of those. Any ``SSLContext`` counts, since Python
@@ -105,7 +105,7 @@ class Backend(ABC):
     def count_leases(self) -> int:
         return len(self.held_leases)
 
-    # What it is given
+    # What every source shares
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[trio.Nursery]:

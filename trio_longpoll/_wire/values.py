@@ -44,7 +44,7 @@ T = TypeVar("T")
 #: A value of this many bytes or more is sent from where it is kept, and never copied into a batch.
 LARGE_VALUE = 4096
 
-#: Work is counted in bytes, and even the shortest value takes as much as this many.
+#: Work is counted in bytes. Each value counts for this many more, as even a short one takes time.
 EFFORT_OF_A_VALUE = 32
 
 Received = Buffer | msgspec.Raw

@@ -29,7 +29,7 @@ class Footprint:
         ordered = []
         for part in slices_of(() if self._everything else chain(self._changed, self._removed)):
             ordered.append(sorted(part))
-            if not len(ordered) % 8:  # Sorting is the lightest of the work on a key.
+            if not len(ordered) % 8:  # Sorting a slice is quick, so pause less often.
                 yield
         self._sorted_slices = ordered
 

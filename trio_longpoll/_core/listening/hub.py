@@ -121,7 +121,7 @@ class Hub:
         if self.waiting:
             self.wake_waiting()
         if removed and self.committing is None and (surplus := changes.surplus_removals()):
-            # Enough to keep the history bounded, and no more: a short publish must stay short.
+            # Drop removals faster than they come, but not all at once, which could take long.
             run_at_once(self.drop_removals(min(surplus, SLICE + 3 * len(removed))))
 
     async def apply_sliced(
@@ -218,7 +218,7 @@ class Hub:
                 for _ in rest:
                     await take_turn()
         finally:
-            run_at_once(rest)  # Ctrl-C passes through a shield.
+            run_at_once(rest)  # A shield does not stop Ctrl-C, and the commit must still end.
 
     async def settled(self) -> None:
         """Wait until no long commit is in progress. If none is, this is no checkpoint."""

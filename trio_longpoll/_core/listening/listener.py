@@ -71,7 +71,7 @@ class Listener(trio.abc.ReceiveChannel[Batch]):
                 self._check()
                 raise
 
-    __anext__ = receive  # There is no end of the channel to turn into the end of a loop.
+    __anext__ = receive  # A listener never raises EndOfChannel, so trio's wrapper is not needed.
 
     @trio.lowlevel.enable_ki_protection
     def receive_nowait(self) -> Batch:

@@ -167,7 +167,7 @@ class Subscription:
             del hub.held[self]
             self.resume()
         self.wake()
-        self.on_due = _ignore  # The callback usually holds the owner, which holds this.
+        self.on_due = _ignore  # The callback usually refers to the owner: break that cycle.
 
     # For the hub
 

@@ -48,7 +48,7 @@ class open_hidden_nursery:
 
 
 def raise_together(errors: list[BaseException]) -> NoReturn:
-    """Raise the first order to exit, such as Ctrl-C, or else the first error.
+    """Raise the first KeyboardInterrupt, SystemExit or the like, or else the first error.
 
     Raising a group would defeat the caller's ``except AuthError``. So the others become its
     ``__context__``, in a group. They are logged too, since whoever catches it may not look there.

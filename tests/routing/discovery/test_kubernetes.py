@@ -19,7 +19,7 @@ from tests.support.programs import EXAMPLES, free_port
 from trio_longpoll import AuthError, discover, open_client, open_view
 from trio_longpoll._core.tasks.nursery import open_hidden_nursery
 from trio_longpoll._http.server import ServerSettings, open_http_server
-from trio_longpoll._routing.discovery import cluster as watching
+from trio_longpoll._routing.discovery import kubernetes as watching
 
 FILES = [EXAMPLES / f"k8s-{name}.yaml" for name in ("llm", "gateway", "state")]
 MANIFESTS = [each for file in FILES for each in yaml.safe_load_all(file.read_text())]

@@ -193,5 +193,4 @@ async def _follow(findings: Findings, dns_interval: float) -> None:
             raise ValueError(f"{target.text} needs the extra trio-longpoll[kubernetes]") from None
         await follow_service(findings)
     else:
-        capacity = findings.capacity
-        findings.replace([target.replica_at(to.host, to.port, max_ongoing_requests=capacity)])
+        findings.replace([findings.replica_at(to.host, to.port)])

@@ -49,13 +49,6 @@ class Target:
             raise ValueError(f"target {shown!r} must name SERVICE or SERVICE.NAMESPACE")
         return cls(text, kind, endpoint, is_grpc)
 
-    def replica_at(self, host: str, port: int, id: str = "", **fields: Any) -> Replica:
-        """The replica at one of the addresses that this target names. That is its default id."""
-        found = attrs.evolve(self.endpoint, host=host, port=port)
-        address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-        id = id or found.authority + found.prefix
-        return Replica(id, address if self.is_grpc else str(found), **fields)
-
 
 @attrs.define(eq=False)
 class Findings:
@@ -63,13 +56,21 @@ class Findings:
 
     target: Target
     #: The ``max_ongoing_requests`` of a replica that states none.
-    capacity: int
+    _capacity: int
     #: Called with the ids that have changed, and with none when ``trouble`` has.
     _on_change: Callable[[Iterable[str]], None]
     replicas: dict[str, Replica] = attrs.field(factory=dict, init=False)
     trouble: str | None = attrs.field(default=None, init=False)
     #: Set once the target has been read, or has failed to be.
     tried: trio.Event = attrs.field(factory=trio.Event, init=False)
+
+    def replica_at(self, host: str, port: int, id: str = "", **fields: Any) -> Replica:
+        """The replica at one of the addresses that the target names. That is its default id."""
+        found = attrs.evolve(self.target.endpoint, host=host, port=port)
+        address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        id = id or found.authority + found.prefix
+        fields.setdefault("max_ongoing_requests", self._capacity)
+        return Replica(id, address if self.target.is_grpc else str(found), **fields)
 
     def replace(self, replicas: Iterable[Replica]) -> None:
         """The whole target has been read."""
@@ -100,7 +101,7 @@ class Findings:
 
 async def follow_name(findings: Findings, interval: float) -> NoReturn:
     """Find a replica at each address of a name in DNS."""
-    target, name = findings.target, findings.target.endpoint
+    name = findings.target.endpoint
     while True:
         try:
             with trio.fail_after(LOOK_UP_SECONDS):
@@ -111,12 +112,7 @@ async def follow_name(findings: Findings, interval: float) -> NoReturn:
             findings.fail(str(error) or "no answer")
         else:
             findings.replace(
-                target.replica_at(
-                    str(each[4][0]),
-                    name.port,
-                    max_ongoing_requests=findings.capacity,
-                    metadata={SERVER_NAME: name.host},
-                )
+                findings.replica_at(str(each[4][0]), name.port, metadata={SERVER_NAME: name.host})
                 for each in found
             )
         await trio.sleep(interval)

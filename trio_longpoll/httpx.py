@@ -25,7 +25,7 @@ from ._routing.errors import (
 )
 from ._routing.router import Router, stream_upload
 from ._routing.tasks.streams import Chunks
-from .transports.http._messages import Headers, Request
+from .transports.http._messages import Request
 from .transports.http._upload import Upload, UploadError, UploadTimeoutError
 
 __all__ = ["RouterTransport"]
@@ -138,9 +138,7 @@ class _Exchange:
     async def open(self, router: Router[Any, Any, Any]) -> AsyncIterator[Chunks[bytes]]:
         given, upload = self._request, self.upload
         body = given.content if upload is None else upload
-        request = Request(
-            given.method, given.url.raw_path.decode(), Headers(given.headers.raw), body
-        )
+        request = Request(given.method, given.url.raw_path.decode(), given.headers.raw, body)
         if upload is None:
             waiting = trio.move_on_after(self.timeout)
             opening = router.stream(request, **self._options)

@@ -1,4 +1,8 @@
-"""The replica's end: admitting calls, refusing them, and reporting the queue length."""
+"""The replica's end: admitting calls, refusing them, and reporting the queue length.
+
+Check on an upgrade of grpcio that three experimental parts remain: ``experimental_thread_pool``,
+``experimental_non_blocking`` and a server context's ``trailing_metadata()``.
+"""
 
 import asyncio
 import functools

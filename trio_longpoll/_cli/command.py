@@ -1,14 +1,17 @@
-"""How a module declares a command, and the flags and exit codes that commands have in common."""
+"""The exit codes, and the kinds of flag that several commands have."""
 
-import argparse
-from collections.abc import Awaitable, Callable
+import inspect
+from argparse import SUPPRESS, ArgumentParser, _ActionsContainer
+from collections.abc import Callable
 from enum import IntEnum
-
-import attrs
-
-from .connecting import DEFAULT_URL
+from typing import Any
 
 PROGRAM = "trio-longpoll"
+
+#: For a flag that may also stand before the command. A default would overwrite it there.
+SHARED: dict[str, Any] = {"default": SUPPRESS}
+SECONDS: dict[str, Any] = {"type": float, "metavar": "SECONDS"}
+COUNT: dict[str, Any] = {"type": int, "metavar": "N"}
 
 
 class Exit(IntEnum):
@@ -29,77 +32,35 @@ class NotFoundError(Exception):
     """What the command was asked to show does not exist."""
 
 
-def add_list(to: argparse._ActionsContainer, flag: str, metavar: str, help: str) -> None:
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def add_list(to: _ActionsContainer, flag: str, metavar: str, help: str) -> None:
     to.add_argument(flag, action="append", default=[], metavar=metavar, help=f"{help}; may repeat")
 
 
-def add_names(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("keys", nargs="*", metavar="KEY")
-    add_list(parser, "--prefix", "PREFIX", "every key that starts with this")
+def add_numbers(
+    to: _ActionsContainer, meanings: dict[str, str], function: Callable[..., object]
+) -> None:
+    """Add a flag for each of these arguments of a function, with the function's default."""
+    parameters = inspect.signature(function).parameters
+    for name, meaning in meanings.items():
+        default = parameters[name].default
+        is_count = name.startswith("max_") and not name.endswith("_ttl")
+        help = f"{meaning} (default: {'no limit' if default is None else default})"
+        to.add_argument(flag(name), default=default, help=help, **COUNT if is_count else SECONDS)
 
 
-def add_force(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--force", action="store_true", help="write what is refused as doubtful")
-
-
-def add_writing(parser: argparse.ArgumentParser) -> None:
-    """The flags that ``commit`` reads."""
-    parser.add_argument("--message", default="", metavar="TEXT", help="why, for the history")
-    parser.add_argument("--dry-run", action="store_true", help="show the change, and make none")
-
-
-def add_connection(parser: argparse.ArgumentParser) -> None:
-    """The flags that ``connect`` reads."""
-    add = parser.add_argument_group("connection", argument_default=argparse.SUPPRESS).add_argument
-    add(
-        "--url",
-        action="append",
-        help=f"the server; repeat it to fail over (default: $TRIO_LONGPOLL_URL, or {DEFAULT_URL})",
-    )
-    add("--token", help="default: $TRIO_LONGPOLL_TOKEN, or $TRIO_LONGPOLL_READ_TOKEN")
-    add(
-        "--timeout",
-        type=float,
-        metavar="SECONDS",
-        help="give up a server that is silent for this long (default: 5)",
-    )
-    add(
-        "--allow-plaintext",
-        action="store_true",
-        help="send tokens and keys to other machines without TLS",
-    )
-    add("--tls-ca", metavar="FILE", help="trust this authority instead of the system's")
-    add("--tls-cert", metavar="FILE", help="a client certificate")
-    add("--tls-key", metavar="FILE", help="its key, unless the certificate's file has it")
-
-
-def add_output(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("output", argument_default=argparse.SUPPRESS).add_argument
-    add("--json", action="store_true", help="print JSON, one object a line")
-    add(
-        "--log-level",
-        choices=["debug", "info", "warning", "error"],
-        help="what to log to standard error",
-    )
-
-
-@attrs.frozen
-class Command:
-    """One command. A module lists its own in ``COMMANDS``, and ``program.py`` gathers them.
-
-    Attributes:
-        run: Does the work, and gives the command its name. It may return an exit code. Errors of
-            the library and of bad input become one line on standard error, and an exit code.
-        summary: For ``--help``, in lower case and with no full stop.
-        add_flags: Adds the command's own arguments.
-        log_level: The default of ``--log-level``. With ``--watch`` it is "WARNING".
-        connects: Whether it takes the flags that ``connect`` reads.
-        token_variable: The variable to name when a server asks for a token.
-    """
-
-    run: Callable[[argparse.Namespace], Awaitable[int | None]]
-    summary: str
-    add_flags: Callable[[argparse.ArgumentParser], None]
-    log_level: str = attrs.field(default="CRITICAL", kw_only=True)
-    connects: bool = attrs.field(default=True, kw_only=True)
-    token_variable: str = attrs.field(default="TRIO_LONGPOLL_TOKEN", kw_only=True)
+def add_listening(parser: ArgumentParser, port: int) -> None:
+    """The flags of a command that serves HTTP."""
+    group = parser.add_argument_group("listening")
+    add = group.add_argument
+    add("--bind", default="127.0.0.1", metavar="ADDRESS", help="default: %(default)s")
+    add("--port", type=int, default=port, help="0 picks a free one (default: %(default)s)")
+    add("--tls-cert", metavar="FILE", help="serve HTTPS with this certificate chain", **SHARED)
+    add("--tls-key", metavar="FILE", help="its key, unless the chain's file has it", **SHARED)
+    add("--tls-client-ca", metavar="FILE", help="require client certificates from this authority")
+    plain = "let secrets cross the network without TLS, from callers and onwards"
+    add("--allow-plaintext", action="store_true", help=plain, **SHARED)
+    add_list(group, "--allow-origin", "ORIGIN", "let web pages from this origin call")

@@ -8,7 +8,6 @@ import trio
 
 from .._core.tasks.signals import until_signalled
 from .._routing.discovery import discovering
-from .command import Command
 from .connecting import connect
 from .daemon import catch_reloads
 
@@ -42,19 +41,8 @@ def given(options: Namespace, *more: str) -> dict[str, Any]:
     return {name: value for name in names if (value := getattr(options, name)) is not None}
 
 
-def _add_flags(parser: ArgumentParser) -> None:
-    parser.add_argument("service", metavar="SERVICE")
+def add_flags(parser: ArgumentParser) -> None:
     parser.add_argument("targets", nargs="+", metavar="TARGET", help=TARGET)
     add_target_flags(parser)
     lasting = "how long they stay listed if this program dies (default: 10)"
     parser.add_argument("--ttl", type=float, metavar="SECONDS", help=lasting)
-
-
-COMMANDS = [
-    Command(
-        discover,
-        "list the replicas that addresses, DNS or Kubernetes name, until stopped",
-        _add_flags,
-        log_level="INFO",
-    )
-]

@@ -1,13 +1,11 @@
 """The ``gateway`` command: its flags, and how signals stop it."""
 
-import argparse
 import gc
-import inspect
 import logging
 import signal
-from argparse import Namespace
-from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable
+from contextlib import AsyncExitStack
 from typing import Any
 
 import trio
@@ -27,12 +25,12 @@ from .._routing.policies.policy import Policy
 from .._routing.policies.prefix import PrefixAffinity
 from .._routing.protection import Ejection, Hedge, RetryBudget
 from .._stores.memory import open_host
-from .command import Command, Exit, add_list
+from .command import COUNT, SECONDS, SHARED, Exit, add_list, add_listening, add_numbers, flag
 from .connecting import DEFAULT_URL, client_context, connect, server_context, variable
 from .daemon import catch_reloads, raise_open_file_limit
 from .discovering import TARGET, add_target_flags, given
 from .output import json_line, show
-from .serving import flag, open_own_state
+from .serving import open_own_state
 
 logger = logging.getLogger("trio_longpoll.cli")
 
@@ -76,7 +74,6 @@ PASSED_ON = (
 async def gateway(options: Namespace) -> int:
     routes = _read_routes(options)
     arguments = _read_arguments(options, routes)
-    opening = _choose_source(options, routes)
     raise_open_file_limit()
     _set_up_access_log(arguments["access_log"])
     delay = check_number(options.drain_delay, "--drain-delay", 0)
@@ -96,14 +93,14 @@ async def gateway(options: Namespace) -> int:
 
     # The first signal cancels nothing, so that requests under way still hear of new replicas.
     with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
-        async with (
-            catch_reloads(),
-            open_hidden_nursery() as nursery,
-            opening as source,
-            _open_store(options, arguments) as store,
-            open_gateway(source, routes, store=store, **arguments) as running,
-        ):
-            _tune_garbage_collector()
+        async with catch_reloads(), open_hidden_nursery() as nursery, AsyncExitStack() as stack:
+            source = await _open_source(stack, options, routes)
+            store = await _open_store(stack, options, arguments["api_keys"])
+            opening = open_gateway(source, routes, store=store, **arguments)
+            running = await stack.enter_async_context(opening)
+            # Requests make almost no cyclic garbage, and every collection delays all the tokens.
+            gc.freeze()
+            gc.set_threshold(20_000)
             logger.info("routing %s", ", ".join(f"{p} to {s!r}" for p, s in routes.items()))
             await show([json_line({"url": running.url}) if options.json else running.url])
             if await anext(signals) == signal.SIGTERM:
@@ -126,27 +123,16 @@ def _set_up_access_log(style: object) -> None:
         log.propagate = False
 
 
-@asynccontextmanager
-async def _open_store(
-    options: Namespace, arguments: dict[str, Any]
-) -> AsyncIterator[Source | None]:
+async def _open_store(stack: AsyncExitStack, options: Namespace, keys: list[str]) -> Source | None:
     """With no state server, the gateway itself must keep which tenant has stored what."""
-    has_tenants = options.keys or options.tenant_header or len(arguments["api_keys"]) > 1
+    has_tenants = options.keys or options.tenant_header or len(keys) > 1
     if options.replica and options.openai and has_tenants:
-        async with AsyncExitStack() as stack:
-            store, where = await open_own_state(stack, options, "gateway-", history=False)
-            logger.info("noting who stores what in %s", where)
-            yield store
-    elif options.data or options.memory:
+        store, where = await open_own_state(stack, options, "gateway-", history=False)
+        logger.info("noting who stores what in %s", where)
+        return store
+    if options.data or options.memory:
         raise ValueError("--data and --memory are for --openai with --replica and several tenants")
-    else:
-        yield None
-
-
-def _tune_garbage_collector() -> None:
-    """Requests make almost no cyclic garbage, and every collection delays all the tokens."""
-    gc.freeze()
-    gc.set_threshold(20_000)
+    return None
 
 
 def _read_routes(options: Namespace) -> dict[str, str]:
@@ -207,9 +193,7 @@ def _read_arguments(options: Namespace, routes: dict[str, str]) -> dict[str, Any
     }
 
 
-def _choose_source(
-    options: Namespace, routes: dict[str, str]
-) -> AbstractAsyncContextManager[Source]:
+async def _open_source(stack: AsyncExitStack, options: Namespace, routes: dict[str, str]) -> Source:
     if not options.replica:
         for name in given(options):
             raise ValueError(f"{flag(name)} needs --replica")
@@ -217,39 +201,32 @@ def _choose_source(
         identity = {"tls_cert": options.state_tls_cert, "tls_key": options.state_tls_key}
         # The files are tried here first, so that an error names this command's flags.
         client_context(options.tls_ca, options.state_tls_cert, options.state_tls_key, "--state-tls")
-        return connect(Namespace(**vars(options) | identity))
+        return await stack.enter_async_context(connect(Namespace(**vars(options) | identity)))
     if options.url:
         raise ValueError("--replica takes the place of a state server; leave out it or --url")
     service, *others = set(routes.values())
     if others:
         raise ValueError("--replica lists the replicas of one service, and the routes name several")
-    return _open_discovered(service, options)
+    host = await stack.enter_async_context(open_host())
+    await stack.enter_async_context(discover(host, service, *options.replica, **given(options)))
+    return host
 
 
-@asynccontextmanager
-async def _open_discovered(service: str, options: Namespace) -> AsyncIterator[Source]:
-    async with open_host() as host, discover(host, service, *options.replica, **given(options)):
-        yield host
-
-
-def _add_flags(parser: argparse.ArgumentParser) -> None:
+def add_flags(parser: ArgumentParser) -> None:
     parser.usage = "%(prog)s [SERVICE] [--route PREFIX=SERVICE] [--replica TARGET] [options]"
-    shared: dict[str, Any] = {"default": argparse.SUPPRESS}
     add = parser.add_argument
     add("service", nargs="?", metavar="SERVICE", help="short for --route /=SERVICE")
     add_list(parser, "--route", "PREFIX=SERVICE", "send the paths under a prefix to a service")
-    add("--bind", default="127.0.0.1", metavar="ADDRESS", help="default: %(default)s")
-    add("--port", type=int, default=8000, help="0 picks a free one (default: %(default)s)")
     add("--openai", action="store_true", help="the replicas are model servers: route by model")
     add("--access-log", action="store_true", help="log each request, with its replica")
     add("--access-log-format", choices=["text", "json"], help="the same, in this format")
+    add_listening(parser, 8000)
 
     add = parser.add_argument_group("replicas from a state server").add_argument
-    add("--url", action="append", help=f"default: $TRIO_LONGPOLL_URL, or {DEFAULT_URL}", **shared)
-    add("--token", help="default: $TRIO_LONGPOLL_TOKEN, or $TRIO_LONGPOLL_READ_TOKEN", **shared)
-    seconds: dict[str, Any] = {"type": float, "metavar": "SECONDS"}
-    add("--state-timeout", dest="timeout", help="when to give a server up", **seconds, **shared)
-    add("--state-tls-ca", dest="tls_ca", metavar="FILE", help="the server's authority", **shared)
+    add("--url", action="append", help=f"default: $TRIO_LONGPOLL_URL, or {DEFAULT_URL}", **SHARED)
+    add("--token", help="default: $TRIO_LONGPOLL_TOKEN, or $TRIO_LONGPOLL_READ_TOKEN", **SHARED)
+    add("--state-timeout", dest="timeout", help="when to give a server up", **SECONDS, **SHARED)
+    add("--state-tls-ca", dest="tls_ca", metavar="FILE", help="the server's authority", **SHARED)
     add("--state-tls-cert", metavar="FILE", help="a client certificate to show it")
     add("--state-tls-key", metavar="FILE", help="its key")
     add("--no-report", dest="report", action="store_false", help="write nothing under _routers/")
@@ -263,15 +240,9 @@ def _add_flags(parser: argparse.ArgumentParser) -> None:
 
     group = parser.add_argument_group("callers")
     add_list(group, "--api-key", "KEY", "require it (default: $TRIO_LONGPOLL_API_KEY)")
-    add_list(group, "--allow-origin", "ORIGIN", "with no key, let web pages from there call")
     add = group.add_argument
     add("--keys", metavar="FILE", help="require one of the named keys in this TOML file")
     add("--allow-anonymous", action="store_true", help="serve any machine and name with no key")
-    plain = "let keys and tokens cross the network without TLS"
-    add("--allow-plaintext", action="store_true", help=plain, **shared)
-    add("--tls-cert", metavar="FILE", help="serve HTTPS with this certificate chain", **shared)
-    add("--tls-key", metavar="FILE", help="its key, unless the chain's file has it", **shared)
-    add("--tls-client-ca", metavar="FILE", help="require client certificates from this authority")
     add("--trust-forwarded", action="store_true", help="keep the X-Forwarded-* of a proxy in front")
 
     add = parser.add_argument_group("towards replicas").add_argument
@@ -288,40 +259,12 @@ def _add_flags(parser: argparse.ArgumentParser) -> None:
     add_list(group, "--idempotent", "METHOD", "requests with this method may run twice")
     add("--policy", choices=list(POLICIES), default="two-choices", help="default: %(default)s")
     add("--hedge-quantile", type=float, metavar="Q", help="hedge what is slower, such as 0.95")
-    count: dict[str, Any] = {"type": int, "metavar": "N"}
-    add("--retries", default=RetryBudget().per_call, help="default: %(default)s", **count)
+    add("--retries", default=RetryBudget().per_call, help="default: %(default)s", **COUNT)
     ejecting = "failures in a row that eject a replica; 0 for never (default: %(default)s)"
-    add("--eject-after", default=Ejection().failures, help=ejecting, **count)
+    add("--eject-after", default=Ejection().failures, help=ejecting, **COUNT)
     waiting = "let a request wait even if it is unlikely to be answered in time"
     add("--no-fail-fast", dest="fail_fast", action="store_false", help=waiting)
-    _add_numbers(group, ROUTING, open_router)
-    _add_numbers(group := parser.add_argument_group("limits"), LIMITS, open_gateway)
+    add_numbers(group, ROUTING, open_router)
+    add_numbers(group := parser.add_argument_group("limits"), LIMITS, open_gateway)
     unready = "for which it serves on, unready, after SIGTERM (default: %(default)s)"
-    group.add_argument("--drain-delay", default=5, help=unready, **seconds)
-
-
-def _add_numbers(
-    group: argparse._ArgumentGroup, meanings: dict[str, str], function: Callable[..., object]
-) -> None:
-    """Add a flag for each of these arguments of a function, with the function's default."""
-    parameters = inspect.signature(function).parameters
-    for name, meaning in meanings.items():
-        default, is_count = parameters[name].default, name.startswith("max_")
-        group.add_argument(
-            flag(name),
-            type=int if is_count else float,
-            default=default,
-            metavar="N" if is_count else "SECONDS",
-            help=f"{meaning} (default: {'no limit' if default is None else default})",
-        )
-
-
-COMMANDS = [
-    Command(
-        gateway,
-        "pass HTTP requests on to replicas, and print its URL once it is ready",
-        _add_flags,
-        log_level="INFO",
-        connects=False,
-    )
-]
+    group.add_argument("--drain-delay", default=5, help=unready, **SECONDS)

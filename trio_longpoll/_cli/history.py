@@ -1,6 +1,6 @@
 """``history`` and ``rollback``."""
 
-from argparse import ArgumentParser, Namespace
+from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import suppress
 
@@ -10,7 +10,6 @@ from .._core.history import Entry, History
 from .._core.rollback import find_entry, plan_rollback
 from .._core.source import Source, backend_of
 from .._routing.operating.changes import summary_of
-from .command import Command, add_force, add_names, add_writing
 from .connecting import connect
 from .current import read_unleased
 from .edits import Change, check_split, check_usable, commit, is_settings
@@ -126,23 +125,3 @@ async def rollback(options: Namespace) -> None:
         options.message = publish.message
         snapshot_id = await commit(client, options, change, publish.expect)
     await report(options, snapshot_id, *change)
-
-
-def _add_history_flags(parser: ArgumentParser) -> None:
-    add_names(parser)
-    parser.add_argument("--limit", type=int, default=20, metavar="N", help="entries (default: 20)")
-    parser.add_argument("--before", metavar="ID", help="only entries older than this one")
-    parser.add_argument("--forget", metavar="KEY", help="erase this key's values from the history")
-    add_writing(parser)
-
-
-def _add_rollback_flags(parser: ArgumentParser) -> None:
-    parser.add_argument("id", metavar="ID", help="the publish, as history shows it")
-    add_force(parser)
-    add_writing(parser)
-
-
-COMMANDS = [
-    Command(history, "show who changed what, when and why", _add_history_flags),
-    Command(rollback, "undo a publish, in one new publish", _add_rollback_flags),
-]

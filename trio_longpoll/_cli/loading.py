@@ -4,7 +4,7 @@ import json
 import logging
 import math
 import os
-from argparse import ArgumentParser, Namespace
+from argparse import Namespace
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from functools import partial
@@ -24,7 +24,6 @@ from .._routing.discovery.registration import MARK
 from .._routing.operating.status import RECORDS, REPORTS
 from .._server.access.grants import HOLDERS
 from .._wire.values import encode, encode_value
-from .command import Command, add_force, add_list, add_writing
 from .connecting import connect
 from .current import read, read_unleased, values_of
 from .daemon import catch_reloads
@@ -256,26 +255,3 @@ class Loader:
             async for batch in listener:
                 self._history_lost |= batch.reset
                 self._alarm.ring()
-
-
-def _add_flags(parser: ArgumentParser) -> None:
-    parser.add_argument("file", metavar="FILE", help="the file, or - for standard input")
-    parser.add_argument(
-        "--format", choices=["json", "toml"], help="default: toml for *.toml, else json"
-    )
-    parser.add_argument(
-        "--watch", action="store_true", help="follow the file; keys that leave it are removed"
-    )
-    add_list(parser, "--prune", "PREFIX", "remove keys under this prefix that the file lacks")
-    parser.add_argument(
-        "--skip-leased",
-        action="store_true",
-        help="leave out registered replicas, routers' reports and leaders' claims",
-    )
-    add_force(parser)
-    add_writing(parser)
-
-
-COMMANDS = [
-    Command(load, "publish the top-level keys of a JSON or TOML file, in one step", _add_flags)
-]

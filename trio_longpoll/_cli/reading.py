@@ -1,7 +1,7 @@
 """The commands that only read: ``get``, ``watch``, ``export`` and ``replicas``."""
 
 import time
-from argparse import ArgumentParser, BooleanOptionalAction, Namespace
+from argparse import Namespace
 from collections.abc import Mapping, Sequence
 
 from .._core.arguments import check_prefixes
@@ -12,7 +12,7 @@ from .._http.messages.credentials import hide_password
 from .._routing.operating.status import read_record
 from .._routing.replica import Replica, check_service, prefix_of, to_record
 from .._wire.values import encode
-from .command import Command, NotFoundError, add_list, add_names
+from .command import NotFoundError
 from .connecting import connect
 from .current import StaleError, read, read_unleased
 from .output import Style, assignment, json_line, json_lines, name, printable, show, table
@@ -133,48 +133,3 @@ def _as_row(id: str, replica: Replica | str) -> list[str]:
         replica.version or "",
     ]
     return [name(id), *map(printable, cells), ""]
-
-
-def _add_allow_stale(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "--allow-stale", action="store_true", help="take the last state of a relay that is cut off"
-    )
-
-
-def _add_get_flags(parser: ArgumentParser) -> None:
-    add_names(parser)
-    _add_allow_stale(parser)
-
-
-def _add_watch_flags(parser: ArgumentParser) -> None:
-    add_names(parser)
-    parser.add_argument("--since", metavar="ID", help="start after the batch with this snapshot id")
-
-
-def _add_replicas_flags(parser: ArgumentParser) -> None:
-    parser.add_argument("service", metavar="SERVICE")
-    _add_allow_stale(parser)
-
-
-def _add_export_flags(parser: ArgumentParser) -> None:
-    add_list(parser, "--prefix", "PREFIX", "only the keys that start with this")
-    parser.add_argument(
-        "--leased",
-        action=BooleanOptionalAction,
-        default=False,
-        help="also print keys under a lease, such as replicas; a backup must not have them",
-    )
-    _add_allow_stale(parser)
-
-
-COMMANDS = [
-    Command(get, "print the values of keys", _add_get_flags),
-    Command(
-        watch,
-        "print keys as they change; all of them, if none is named",
-        _add_watch_flags,
-        log_level="WARNING",
-    ),
-    Command(replicas, "list the replicas of a service", _add_replicas_flags),
-    Command(export, "print a backup of the state, as JSON that load takes", _add_export_flags),
-]

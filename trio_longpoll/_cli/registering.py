@@ -7,7 +7,6 @@ told to stop only after it has been unlisted and the routers have let go of it.
 
 import json
 import logging
-import math
 import signal
 import socket
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
@@ -16,13 +15,13 @@ from typing import Any
 
 import trio
 
-from .._core.arguments import check_count
+from .._core.arguments import LARGEST, check_count, check_number, check_seconds
 from .._core.tasks.nursery import open_hidden_nursery
 from .._core.tasks.signals import until_signalled
 from .._routing.discovery.naming import default_id
 from .._routing.replica import Replica, check_service, prefix_of, to_record
 from .._wire.values import encode_value
-from .command import Command, add_list
+from .command import SECONDS, add_list, flag
 from .connecting import connect
 from .daemon import catch_reloads
 from .sidecar.checks import parse_check, port_of
@@ -40,6 +39,10 @@ FIELDS = ["max_ongoing_requests", "weight", "version", "node", "zone", "metadata
 
 async def register(options: Namespace) -> int:
     service = check_service(options.service)
+    for name in ("ttl", "check_interval", "check_timeout", "stop_timeout"):
+        check_seconds(getattr(options, name), flag(name))
+    for name in ("drain_delay", "drain_timeout"):
+        check_number(getattr(options, name), flag(name), 0, LARGEST)
     port = str(_choose_port(options))
     replica = _describe(options, options.address.replace(PORT, port))
     named = options.check and options.check.replace(PORT, port)
@@ -98,23 +101,16 @@ def _describe(options: Namespace, address: str) -> Replica:
     return replica
 
 
-def _add_flags(parser: ArgumentParser) -> None:
+def add_flags(parser: ArgumentParser) -> None:
     parser.usage = "%(prog)s SERVICE ADDRESS [options] [-- COMMAND...]"
-    parser.add_argument("service", metavar="SERVICE")
     parser.add_argument(
         "address",
         metavar="ADDRESS",
         help=f"a URL or host:port; {PORT}, here and in the command, stands for a free port",
     )
 
-    def add_seconds(flag: str, default: float, help: str, *, or_zero: bool = False) -> None:
-        add(
-            flag,
-            type=_seconds if or_zero else _positive_seconds,
-            default=default,
-            metavar="SECONDS",
-            help=f"{help} (default: {default})",
-        )
+    def add_seconds(name: str, default: float, help: str) -> None:
+        add(name, default=default, help=f"{help} (default: {default})", **SECONDS)
 
     record = parser.add_argument_group("the record")
     add = record.add_argument
@@ -141,10 +137,8 @@ def _add_flags(parser: ArgumentParser) -> None:
     add("--check-tls-ca", metavar="FILE", help="the authority of the server's certificate")
 
     add = parser.add_argument_group("stopping").add_argument
-    add_seconds("--drain-delay", 1, "the time for routers to hear of the removal", or_zero=True)
-    add_seconds(
-        "--drain-timeout", 30, "the longest wait for routers to finish with it", or_zero=True
-    )
+    add_seconds("--drain-delay", 1, "the time for routers to hear of the removal")
+    add_seconds("--drain-timeout", 30, "the longest wait for routers to finish with it")
     add(
         "--stop-signal",
         type=_signal,
@@ -163,18 +157,6 @@ def _number(text: str) -> float:
     return int(number) if number.is_integer() else number
 
 
-def _seconds(text: str) -> float:
-    if not 0 <= (seconds := _number(text)) < math.inf:
-        raise ArgumentTypeError(f"{text!r} is not a length of time")
-    return seconds
-
-
-def _positive_seconds(text: str) -> float:
-    if not (seconds := _seconds(text)):
-        raise ArgumentTypeError("it must be above 0")
-    return seconds
-
-
 def _json(text: str) -> Any:
     try:
         return json.loads(text)
@@ -187,13 +169,3 @@ def _signal(name: str) -> signal.Signals:
         return signal.Signals["SIG" + name.upper().removeprefix("SIG")]
     except KeyError:
         raise ArgumentTypeError(f"{name!r} is not a signal's name, such as TERM or QUIT") from None
-
-
-COMMANDS = [
-    Command(
-        register,
-        "list a server as a replica while it is well, and run it if a command is given",
-        _add_flags,
-        log_level="INFO",
-    )
-]

@@ -1,17 +1,11 @@
 """The ``serve`` command: its flags, and the source that they ask for."""
 
 import logging
-from argparse import SUPPRESS, ArgumentParser, Namespace
+from argparse import ArgumentParser, Namespace
 from collections.abc import AsyncIterator
-from contextlib import (
-    AbstractAsyncContextManager,
-    AsyncExitStack,
-    asynccontextmanager,
-    nullcontext,
-)
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, nullcontext
 from typing import Any
 
-import attrs
 import platformdirs
 import trio
 
@@ -31,7 +25,7 @@ from .._core.tasks.signals import until_signalled
 from .._http.messages.hosts import is_loopback
 from .._server.access.callers import write_log
 from .._server.access.tokens import open_access
-from .command import PROGRAM, Command, add_list
+from .command import PROGRAM, SECONDS, SHARED, add_list, add_listening, add_numbers, flag
 from .connecting import client_context, server_context, split_urls, variable
 from .daemon import catch_reloads, raise_open_file_limit, short_collections
 from .output import json_line, show
@@ -66,10 +60,6 @@ NEEDS = {
 }
 
 
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
 async def serve(options: Namespace) -> None:
     # An empty token is passed on, to be refused: an unset shell variable must not open the server.
     token = variable("TOKEN") if options.token is None else options.token
@@ -77,7 +67,7 @@ async def serve(options: Namespace) -> None:
     _check_flags(options)
     if token is None and read_token is None and options.access is None:
         _check_anonymous(options)
-    limits = Limits(**{name: getattr(options, name) for name in attrs.fields_dict(Limits)})
+    limits = Limits(**{name: getattr(options, name) for name in LIMITS})
     ssl_context = server_context(options.tls_cert, options.tls_key, options.tls_client_ca)
     raise_open_file_limit()
     if options.log_writes:
@@ -154,16 +144,15 @@ def _secret(options: Namespace, name: str) -> str | None:
 @asynccontextmanager
 async def _open_source(options: Namespace) -> AsyncIterator[tuple[Source, str]]:
     """Give the source, and how the log describes it."""
-    async with AsyncExitStack() as stack:
-        enter = stack.enter_async_context
-        history = True if options.history is None else options.history
-        if urls := split_urls(options.relay or options.etcd):
-            source = await enter(_open_upstream(options, urls, history))
+    history = True if options.history is None else options.history
+    if urls := split_urls(options.relay or options.etcd):
+        async with _open_upstream(options, urls, history) as source:
             # The flags show whether there is a client certificate, which its SSLContext does not.
             backend_of(source).has_credentials = _has_credentials(options)
             what = "as a relay of" if options.relay else "the state in etcd at"
             yield source, f"{what} {', '.join(urls)}"
-        else:
+    else:
+        async with AsyncExitStack() as stack:
             yield await open_own_state(stack, options, "", history=history)
 
 
@@ -217,18 +206,11 @@ def _open_upstream(
     return open_etcd(*urls, username=username, password=password, history=history, **common)
 
 
-def _add_flags(parser: ArgumentParser) -> None:
+def add_flags(parser: ArgumentParser) -> None:
     parser.usage = "%(prog)s [--data FILE | --memory | --etcd URL | --relay URL] [options]"
-    add = parser.add_argument
-    add("--bind", default="127.0.0.1", metavar="ADDRESS", help="default: %(default)s")
-    add("--port", type=int, default=7411, help="0 picks a free one (default: %(default)s)")
-    add(
-        "--heartbeat",
-        type=float,
-        default=10.0,
-        metavar="SECONDS",
-        help="the time between signs of life on a stream (default: 10)",
-    )
+    add_listening(parser, 7411)
+    beat = "the time between signs of life on a stream (default: 10)"
+    parser.add_argument("--heartbeat", default=10.0, help=beat, **SECONDS)
 
     state = parser.add_argument_group(
         "where the state lives (default: in PORT.sqlite, in the user's state directory)"
@@ -251,10 +233,8 @@ def _add_flags(parser: ArgumentParser) -> None:
     add("--upstream-tls-cert", metavar="FILE", help="a client certificate to show them")
     add("--upstream-tls-key", metavar="FILE", help="its key")
 
-    shared: dict[str, Any] = {"default": SUPPRESS}
-    access = parser.add_argument_group("access")
-    add = access.add_argument
-    add("--token", help="allows reading and writing (default: $TRIO_LONGPOLL_TOKEN)", **shared)
+    add = parser.add_argument_group("access").add_argument
+    add("--token", help="allows reading and writing (default: $TRIO_LONGPOLL_TOKEN)", **SHARED)
     add("--read-token", metavar="TOKEN", help="allows reading (default: $TRIO_LONGPOLL_READ_TOKEN)")
     add("--access", metavar="FILE", help="named tokens and their prefixes; the file is followed")
     add("--log-writes", action="store_true", help="log each write's token name and keys")
@@ -263,36 +243,5 @@ def _add_flags(parser: ArgumentParser) -> None:
         action="store_true",
         help="with no token, serve other machines, or lend the relay's or etcd's credentials",
     )
-    add(
-        "--allow-plaintext",
-        action="store_true",
-        help="let tokens and passwords cross the network without TLS, from callers and upstream",
-        **shared,
-    )
-    add_list(access, "--allow-origin", "ORIGIN", "let web pages from this origin call")
-    add("--tls-cert", metavar="FILE", help="serve HTTPS with this certificate chain", **shared)
-    add("--tls-key", metavar="FILE", help="its key, unless the chain's file has it", **shared)
-    add("--tls-client-ca", metavar="FILE", help="require client certificates from this authority")
 
-    limits = parser.add_argument_group("limits")
-    for field in attrs.fields(Limits):
-        default = "no limit" if field.default is None else f"{field.default:.0f}"
-        limits.add_argument(
-            flag(field.name),
-            type=float if field.type is float else int,
-            default=field.default,
-            metavar="SECONDS" if field.type is float else "N",
-            help=f"{LIMITS[field.name]} (default: {default})",
-        )
-
-
-COMMANDS = [
-    Command(
-        serve,
-        "run a server, and print its URL once it is ready",
-        _add_flags,
-        log_level="INFO",
-        connects=False,
-        token_variable="TRIO_LONGPOLL_RELAY_TOKEN",
-    )
-]
+    add_numbers(parser.add_argument_group("limits"), LIMITS, Limits)

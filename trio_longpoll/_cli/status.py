@@ -3,7 +3,7 @@
 import sys
 import textwrap
 import time
-from argparse import ArgumentParser, Namespace
+from argparse import Namespace
 from contextlib import suppress
 from typing import Any
 
@@ -26,7 +26,7 @@ from .._routing.operating.status import (
     status_steps,
 )
 from .._routing.replica import check_service, prefix_of
-from .command import Command, NotFoundError
+from .command import NotFoundError
 from .connecting import connect
 from .current import StaleError, values_of
 from .output import (
@@ -230,11 +230,3 @@ def _wrap(text: str, width: int, style: Style | None = None, indent: str = "  ")
         break_on_hyphens=False,
     )
     return list(map(style, lines)) if style else lines
-
-
-def _add_flags(parser: ArgumentParser) -> None:
-    parser.add_argument("service", nargs="?", metavar="SERVICE", help="default: every service")
-    parser.add_argument("--watch", action="store_true", help="keep it up to date")
-
-
-COMMANDS = [Command(status, "show the health and the traffic of replicas", _add_flags)]

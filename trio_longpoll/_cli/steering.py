@@ -1,7 +1,7 @@
 """``split``, ``drain`` and ``configure``, which edit a service's settings."""
 
 import math
-from argparse import ArgumentParser, Namespace
+from argparse import Namespace
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -11,7 +11,6 @@ from .._core.source import Source
 from .._files import parse
 from .._routing.operating.service_settings import read_settings, settings_key
 from .._routing.replica import check_service, prefix_of
-from .command import Command, add_force, add_list, add_writing
 from .connecting import connect
 from .current import read
 from .edits import (
@@ -181,34 +180,3 @@ async def _show_settings(
         await show([json_line({"snapshot_id": snapshot_id, "settings": settings})])
     else:
         await show([f"{name(options.service)}: {done} {Style.DIM(f'at {name(snapshot_id)}')}"])
-
-
-def _add_split_flags(parser: ArgumentParser) -> None:
-    parser.add_argument("service", metavar="SERVICE")
-    parser.add_argument("shares", nargs="*", metavar="VERSION=SHARE", help="as in v1=90 v2=10")
-    parser.add_argument("--clear", action="store_true", help="take the split out")
-    add_force(parser)
-    add_writing(parser)
-
-
-def _add_drain_flags(parser: ArgumentParser) -> None:
-    parser.add_argument("service", metavar="SERVICE")
-    parser.add_argument("ids", nargs="+", metavar="REPLICA")
-    parser.add_argument("--undo", action="store_true", help="put them back")
-    add_force(parser)
-    add_writing(parser)
-
-
-def _add_configure_flags(parser: ArgumentParser) -> None:
-    parser.add_argument("service", metavar="SERVICE")
-    parser.add_argument("fields", nargs="*", metavar="FIELD=JSON", help="as in attempt_timeout=30")
-    add_list(parser, "--clear", "FIELD", "take this field out, so that routers use their own")
-    add_force(parser)
-    add_writing(parser)
-
-
-COMMANDS = [
-    Command(split, "share a service's calls among its versions", _add_split_flags),
-    Command(drain, "send replicas no new calls", _add_drain_flags),
-    Command(configure, "tune the routers of a service, field by field", _add_configure_flags),
-]

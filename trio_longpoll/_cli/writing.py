@@ -1,12 +1,11 @@
 """``put`` and ``delete``."""
 
 import sys
-from argparse import ArgumentParser, Namespace
+from argparse import Namespace
 from collections.abc import Collection
 from pathlib import Path
 
 from .._files import parse
-from .command import Command, add_force, add_names, add_writing
 from .connecting import connect
 from .current import read
 from .edits import (
@@ -93,26 +92,3 @@ async def report(
         if keys
     ]
     await show([f"{', '.join(parts) or 'changed nothing'} {Style.DIM(f'at {name(snapshot_id)}')}"])
-
-
-def _add_put_flags(parser: ArgumentParser) -> None:
-    parser.add_argument("key", metavar="KEY")
-    parser.add_argument("value", metavar="JSON", help="the value, or - for standard input")
-    condition = parser.add_mutually_exclusive_group()
-    condition.add_argument("--expect", metavar="ID", help="only if the key has this snapshot id")
-    condition.add_argument("--expect-absent", action="store_true", help="only if it is absent")
-    add_force(parser)
-    add_writing(parser)
-
-
-def _add_delete_flags(parser: ArgumentParser) -> None:
-    add_names(parser)
-    parser.add_argument("--expect", metavar="ID", help="only if the key has this snapshot id")
-    add_force(parser)
-    add_writing(parser)
-
-
-COMMANDS = [
-    Command(put, "set a key", _add_put_flags),
-    Command(delete, "remove keys, in one step", _add_delete_flags),
-]

@@ -14,7 +14,8 @@ import trio
 
 from tests.support.programs import free_port, require
 from trio_longpoll import Replica, SourceUnavailableError, open_host, open_router, open_server
-from trio_longpoll._cli.sidecar.listing import Checker, ServerListing
+from trio_longpoll._cli.sidecar.checks import Checker
+from trio_longpoll._cli.sidecar.listing import ServerListing
 from trio_longpoll._core.source import backend_of
 from trio_longpoll._routing.discovery.registration import Registrar
 from trio_longpoll.transports.http import HTTPTransport, Request

@@ -14,8 +14,8 @@ from trio.testing import wait_all_tasks_blocked
 from tests.support.serving import open_hypercorn
 from tests.transports.grpc.servers import run_server
 from trio_longpoll import Replica, SourceUnavailableError, open_host, open_server, register
-from trio_longpoll._cli.sidecar.checks import parse_check
-from trio_longpoll._cli.sidecar.listing import Checker, ServerListing
+from trio_longpoll._cli.sidecar.checks import Checker, parse_check
+from trio_longpoll._cli.sidecar.listing import ServerListing
 from trio_longpoll._core.source import backend_of
 
 KEY = "replicas/s/a"

@@ -9,8 +9,8 @@ from tests.routing.fleet import Fleet, Script
 from tests.support.serving import Restartable
 from trio_longpoll import Access, Replica, open_client, open_router
 from trio_longpoll._cli.program import parse_arguments
-from trio_longpoll._cli.sidecar.draining import drain
-from trio_longpoll._cli.sidecar.listing import Checker, ServerListing
+from trio_longpoll._cli.sidecar.checks import Checker
+from trio_longpoll._cli.sidecar.listing import ServerListing
 from trio_longpoll._core.leases.lease import Lease, LeaseKeeper
 from trio_longpoll._core.source import backend_of
 from trio_longpoll._core.tasks.nursery import open_hidden_nursery
@@ -44,7 +44,7 @@ async def open_listed(state, token=None):
         began = trio.current_time()
         following.cancel()
         await unlisted.wait()
-        await drain(options, listing, trio.Event())
+        await listing.drain(options, trio.Event())
         return trio.current_time() - began
 
     options = parse_arguments(["register", "s", "a:1", "--url", state.url])

@@ -133,9 +133,9 @@ FAULTS = [
     ),
     Fault(
         "stop a registered server before routers hear of its removal",
-        "_cli/sidecar/draining.py",
-        "listing.unlisted_at + options.drain_delay\n",
-        "listing.unlisted_at\n",
+        "_cli/sidecar/listing.py",
+        "self._unlisted_at + options.drain_delay\n",
+        "self._unlisted_at\n",
         "tests/cli/test_register.py -k whole_delay",
     ),
     Fault(

@@ -24,10 +24,9 @@ from .._wire.values import encode_value
 from .command import SECONDS, add_list, flag
 from .connecting import connect
 from .daemon import catch_reloads
-from .sidecar.checks import parse_check, port_of
+from .sidecar.checks import Checker, endpoint_of, parse_check
 from .sidecar.child import Child, open_child
-from .sidecar.draining import drain
-from .sidecar.listing import Checker, ServerListing
+from .sidecar.listing import ServerListing
 
 logger = logging.getLogger("trio_longpoll.register")
 
@@ -74,13 +73,13 @@ async def register(options: Namespace) -> int:
                 await exited.wait()
         finally:
             with trio.CancelScope(shield=True):
-                await drain(options, listing, exited)
+                await listing.drain(options, exited)
     return 0 if child is None else child.exit_code
 
 
 def _choose_port(options: Namespace) -> int:
     if PORT not in options.address:
-        return port_of(options.address)
+        return endpoint_of(options.address).port
     if not options.program:
         raise ValueError(
             f"{PORT} stands for a free port on which to start a command, and there is none: "

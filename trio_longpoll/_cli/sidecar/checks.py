@@ -3,6 +3,7 @@
 Each check makes a new connection, since a server that takes no new ones is of no use to a router.
 """
 
+import logging
 import ssl
 from collections.abc import Awaitable, Callable
 from contextlib import closing
@@ -11,16 +12,22 @@ from importlib.util import find_spec
 from pathlib import Path
 from urllib.parse import quote, urlsplit
 
+import attrs
 import trio
 
+from ..._core.tasks.backoff import Backoff
 from ..._http.messages.credentials import hide_password
 from ..._http.messages.endpoint import Endpoint
 from ..._http.pool import ConnectionFailedError, Pool, describe
 from ..connecting import client_context
 
+logger = logging.getLogger("trio_longpoll.register")
+
 #: Returns None if the server is well, and otherwise what is wrong. Its caller limits its time.
 Check = Callable[[], Awaitable[str | None]]
 
+#: A server that is starting fails its check, which is worth a warning only after this long.
+QUIET_START_SECONDS = 5.0
 _BODY_SECONDS = 0.5
 
 _HEALTH_METHOD = "/grpc.health.v1.Health/Check"
@@ -29,16 +36,50 @@ _HEALTH_METHOD = "/grpc.health.v1.Health/Check"
 _SERVING, _NOT_SERVING = b"\x08\x01", b"\x08\x02"
 
 
+@attrs.frozen
+class Checker:
+    """A check, and how to repeat it."""
+
+    check: Check
+    interval: float
+    timeout: float
+    #: How many checks in a row must fail before the server counts as sick.
+    failures: int
+
+    async def wait_until_well(self) -> None:
+        backoff = Backoff(self.interval / 20, self.interval)
+        warn_at, warned_of = trio.current_time() + QUIET_START_SECONDS, None
+        while (trouble := await self._ask()) is not None:
+            if trouble != warned_of and trio.current_time() >= warn_at:
+                logger.warning("waiting for the check to pass: %s", warned_of := trouble)
+            await trio.sleep(backoff.next_delay())
+
+    async def wait_until_sick(self) -> str:
+        """Return what the last check found."""
+        failures = 0
+        while True:
+            await trio.sleep(self.interval)
+            trouble = await self._ask()
+            failures = 0 if trouble is None else failures + 1
+            if trouble is not None and failures >= self.failures:
+                return trouble
+
+    async def _ask(self) -> str | None:
+        with trio.move_on_after(self.timeout):
+            return await self.check()
+        return f"no answer in {self.timeout:g} s"
+
+
 def parse_check(check: str | None, address: str, authority: str | None) -> Check:
     """The check that ``--check`` names. ``authority`` is the file of ``--check-tls-ca``."""
     context = client_context(authority, None, None, "--check-tls")
     if check is None and "://" in address:
-        return partial(_check_any_answer, _endpoint_of(address), context)
+        return partial(_check_any_answer, endpoint_of(address), context)
     if check is None or check == "tcp":
-        return partial(_check_tcp, _endpoint_of(address))
+        return partial(_check_tcp, endpoint_of(address))
     kind, _, service = check.partition(":")
     if check.startswith("/"):
-        return partial(_check_http, _endpoint_of(address), _as_target(check), context)
+        return partial(_check_http, endpoint_of(address), _as_target(check), context)
     if kind in ("http", "https"):
         url = urlsplit(check)
         target = _as_target((url.path or "/") + (url.query and f"?{url.query}"))
@@ -48,18 +89,14 @@ def parse_check(check: str | None, address: str, authority: str | None) -> Check
             raise ValueError(f"--check {kind} needs grpcio: pip install 'trio-longpoll[grpc]'")
         roots = None if authority is None else Path(authority).read_bytes()
         tls = kind == "grpcs" or roots is not None
-        return partial(_check_grpc, _endpoint_of(address), service, tls, roots)
+        return partial(_check_grpc, endpoint_of(address), service, tls, roots)
     raise ValueError(
         "--check must be a path such as /health, a URL, grpc, grpc:SERVICE or tcp, "
         f"not {hide_password(check)!r}"
     )
 
 
-def port_of(address: str) -> int:
-    return _endpoint_of(address).port
-
-
-def _endpoint_of(address: str) -> Endpoint:
+def endpoint_of(address: str) -> Endpoint:
     if "://" in address:
         return Endpoint.parse(address)
     if not address.rpartition(":")[2].isdigit():

@@ -99,15 +99,11 @@ async def open_child(
                 # Ctrl-C must not reach the server, which has to serve until it is unlisted.
                 start_new_session=True,
             )
-        ended = trio.Event()
 
         async def follow() -> None:
             with trio.CancelScope(shield=True):
-                try:
-                    await child.follow(stream)
-                    await reaper.wait()
-                finally:
-                    ended.set()
+                await child.follow(stream)
+                await reaper.wait()
 
         async with open_hidden_nursery() as nursery:
             nursery.start_soon(follow)
@@ -119,11 +115,8 @@ async def open_child(
             finally:
                 with suppress(OSError):  # The reaper may have ended.
                     ours.shutdown(socket.SHUT_WR)
-                with trio.move_on_after(stop_seconds, shield=True):
-                    await ended.wait()
-                if not ended.is_set():
-                    logger.warning(
-                        "killing what is left of %s after %g s (--stop-timeout)",
-                        child.name,
-                        stop_seconds,
-                    )
+                with trio.move_on_after(stop_seconds, shield=True) as stopping:
+                    await reaper.wait()
+                if stopping.cancelled_caught:
+                    message = "killing what is left of %s after %g s (--stop-timeout)"
+                    logger.warning(message, child.name, stop_seconds)

@@ -160,3 +160,9 @@ async def test_it_looks_twice_at_a_late_report_since_a_clock_may_be_behind(cli, 
     nursery.start_soon(keep_reporting)
     out = (await cli("status"))[1]
     assert "1 router reporting" in out and "router dead is left out" in out and " s ago" in out
+
+
+async def test_a_named_service_is_shown_without_those_whose_names_start_alike(cli, host):
+    await host.publish({"_services/s": {}, "_services/s2": {}, "replicas/s2/a": {"address": "a"}})
+    status = json.loads((await cli("status", "s", "--json"))[1])
+    assert [each["service"] for each in status["services"]] == ["s"]

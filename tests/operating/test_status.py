@@ -16,8 +16,8 @@ from trio_longpoll._routing.operating.status import status_steps
 from trio_longpoll.testing import ScriptedReplicas
 
 
-def status_of(state, service=None):
-    return run_at_once(status_steps(state, service))
+def status_of(state):
+    return run_at_once(status_steps(state))
 
 
 def fleet(*reports, settings=None, **records):
@@ -144,9 +144,6 @@ def test_a_service_is_sick_with(state, problem):
 def test_only_the_keys_that_routers_read_count():
     state = dict.fromkeys(["replicas/s", "replicas//a", "_services/", "_services/s/x", "other"], 1)
     assert status_of(state) == []
-    assert [each.service for each in status_of({"_services/s": {}, "_services/s2": {}}, "s")] == [
-        "s"
-    ]
 
 
 WORDS = st.sampled_from(

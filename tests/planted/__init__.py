@@ -119,7 +119,7 @@ FAULTS = [
     ),
     Fault(
         "write a service's settings over another's edit",
-        "_cli/edits.py",
+        "_cli/writing.py",
         "change, ids | expect",
         "change, expect",
         "tests/cli/test_steering.py",

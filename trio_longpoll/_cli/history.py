@@ -12,9 +12,8 @@ from .._core.source import Source, backend_of
 from .._routing.operating.changes import summary_of
 from .connecting import connect
 from .current import read_unleased
-from .edits import Change, check_split, check_usable, commit, is_settings
 from .output import Style, count, differences, json_line, name, printable, show, warn
-from .writing import report
+from .writing import Change, check_split, check_usable, commit, is_settings, report
 
 
 async def history(options: Namespace) -> None:

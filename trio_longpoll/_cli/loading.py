@@ -27,9 +27,19 @@ from .._wire.values import encode, encode_value
 from .connecting import connect
 from .current import read, read_unleased, values_of
 from .daemon import catch_reloads
-from .edits import Change, RefusedError, check_usable, edit, is_settings, keep_steering, steering_of
 from .output import count, warn
-from .writing import STDIN, read_bytes, report
+from .writing import (
+    STDIN,
+    Change,
+    RefusedError,
+    check_usable,
+    edit,
+    is_settings,
+    keep_steering,
+    read_bytes,
+    report,
+    steering_of,
+)
 
 logger = logging.getLogger("trio_longpoll.cli")
 

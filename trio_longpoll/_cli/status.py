@@ -4,16 +4,14 @@ import sys
 import textwrap
 import time
 from argparse import Namespace
-from contextlib import suppress
-from typing import Any
 
 import msgspec
 import trio
 
 from .._core.source import Source
-from .._core.state.batch import Batch
 from .._core.tasks.signals import until_signalled
 from .._core.tasks.slices import run_sliced
+from .._follow import open_view
 from .._routing.operating.reports import OLD, Ages, reports_prefix
 from .._routing.operating.service_settings import settings_key, troubles_prefix
 from .._routing.operating.status import (
@@ -53,7 +51,7 @@ _STYLES = {"sick": Style.RED, "notice": Style.YELLOW, "ok": Style.GREEN}
 
 
 async def status(options: Namespace) -> None:
-    service = options.service
+    service, ages = options.service, Ages(trio.current_time)
     keys, prefixes = [], list(PREFIXES)
     if service is not None:
         keys = [settings_key(check_service(service))]
@@ -62,12 +60,11 @@ async def status(options: Namespace) -> None:
         async with until_signalled(), connect(options) as client:
             await _watch(client, keys, prefixes, options)
         return
-    ages = Ages(trio.current_time)
     async with connect(options) as client:
 
         async def look() -> list[ServiceStatus]:
             found = (await client.get(*keys, prefixes=prefixes)).changed
-            return await run_sliced(status_steps(values_of(found), service, ages))
+            return await run_sliced(status_steps(values_of(found), ages))
 
         services = await look()
         if any(LATE in problem for each in services for problem in each.problems):
@@ -75,35 +72,22 @@ async def status(options: Namespace) -> None:
             await trio.sleep(1.5 * WATCH_SECONDS)
             services = await look()
         stale = _staleness(client)
-    if not services and stale is not None:
-        raise StaleError(stale)
     if not services:
-        raise NotFoundError(_nothing_known(service))
+        raise NotFoundError(_nothing_known(service)) if stale is None else StaleError(stale)
     await show(_lines(services, stale, options))
 
 
 async def _watch(source: Source, keys: list[str], prefixes: list[str], options: Namespace) -> None:
-    values: dict[str, Any] = {}
-
-    def apply(batch: Batch) -> None:
-        values.update((key, update.value) for key, update in batch.changed.items())
-        for key in batch.removed:
-            values.pop(key, None)
-
     shown, ages = None, Ages(trio.current_time)
-    with source.listen(*keys, prefixes=prefixes) as listener:
-        apply(await listener.receive())
+    async with open_view(source, *keys, prefixes=prefixes) as view:
         # No batch comes to say that the server has gone, so this looks again every second.
         while True:
-            services = await run_sliced(status_steps(values, options.service, ages))
-            lines = _lines(services, _staleness(source), options)
-            if lines != shown:
+            services = await run_sliced(status_steps(view.value, ages))
+            if (lines := _lines(services, _staleness(source), options)) != shown:
                 shown = lines
                 heading = Style.DIM(f"# {time.strftime('%H:%M:%S')}")
                 await (show(lines) if options.json else redraw([heading, *lines]))
             await trio.sleep(WATCH_SECONDS)
-            with suppress(trio.WouldBlock):
-                apply(listener.receive_nowait())
 
 
 def _staleness(source: Source) -> str | None:

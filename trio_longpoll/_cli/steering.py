@@ -13,7 +13,8 @@ from .._routing.operating.service_settings import read_settings, settings_key
 from .._routing.replica import check_service, prefix_of
 from .connecting import connect
 from .current import read
-from .edits import (
+from .output import json_line, name, percent, warn
+from .writing import (
     STEERING,
     Change,
     RefusedError,
@@ -21,8 +22,8 @@ from .edits import (
     check_usable,
     edit,
     listed_replicas,
+    show_done,
 )
-from .output import Style, json_line, name, percent, show, warn
 
 
 async def split(options: Namespace) -> None:
@@ -174,9 +175,4 @@ async def _listed_ids(source: Source, service: str) -> Collection[str] | None:
 async def _show_settings(
     options: Namespace, done: str, settings: object, snapshot_id: str | None
 ) -> None:
-    if snapshot_id is None:  # A dry run has shown the change already.
-        return
-    if options.json:
-        await show([json_line({"snapshot_id": snapshot_id, "settings": settings})])
-    else:
-        await show([f"{name(options.service)}: {done} {Style.DIM(f'at {name(snapshot_id)}')}"])
+    await show_done(options, snapshot_id, f"{name(options.service)}: {done}", settings=settings)

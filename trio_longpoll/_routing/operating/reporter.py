@@ -6,18 +6,11 @@ import random
 import secrets
 import socket
 from contextlib import suppress
-from typing import Any
 
 import msgspec
 import trio
 
-from ..._core.errors import (
-    AuthError,
-    LeaseLostError,
-    LimitError,
-    LongPollError,
-    SourceUnavailableError,
-)
+from ..._core.errors import AuthError, LimitError, LongPollError, SourceUnavailableError
 from ..._core.source import Source
 from ..._core.tasks.backoff import Backoff
 from ..calls.queue import Queue
@@ -38,7 +31,7 @@ class Reporter:
         self._readings = Readings(queue)
         name = f"{socket.gethostname()}-{secrets.token_hex(4)}"
         self._key = reports_prefix(queue.table.service) + name
-        self._refusal_level = logging.WARNING
+        self._has_warned = False
 
     async def run(self) -> None:
         """Report for as long as the source is open. No fault of the source stops the routing."""
@@ -48,12 +41,10 @@ class Reporter:
             while True:
                 try:
                     await self._report_under_a_lease(backoff)
-                except (AuthError, LimitError) as error:
-                    self._log_refusal(error)
-                    await trio.sleep(REFUSED_SECONDS)
                 except LongPollError as error:
-                    logger.debug("cannot write the report %r yet: %s", self._key, error)
-                    await trio.sleep(backoff.next_delay())
+                    self._log(error)
+                    refused = isinstance(error, AuthError | LimitError)
+                    await trio.sleep(REFUSED_SECONDS if refused else backoff.next_delay())
 
     async def _report_under_a_lease(self, backoff: Backoff) -> None:
         """Keep the report current until its lease is lost.
@@ -68,16 +59,12 @@ class Reporter:
             while not lease.lost:
                 report = self._readings.report()
                 if report != written or trio.current_time() - written_at > rewrite_after:
-                    value: Any = msgspec.to_builtins(report)
                     try:
+                        value = msgspec.to_builtins(report)
                         await self._source.publish({self._key: value}, lease=lease)
-                    except LimitError as error:
-                        self._log_refusal(error)
-                        await trio.sleep(backoff.next_delay())
-                        continue
-                    except SourceUnavailableError as error:
-                        logger.debug("cannot write the report %r yet: %s", self._key, error)
-                        if error.maybe_applied:
+                    except (LimitError, SourceUnavailableError) as error:
+                        self._log(error)
+                        if isinstance(error, SourceUnavailableError) and error.maybe_applied:
                             written, rewrite_after = None, TTL
                         await trio.sleep(backoff.next_delay())
                         continue
@@ -85,8 +72,11 @@ class Reporter:
                     backoff.reset()
                 # Routers that started together must not keep writing together.
                 await trio.sleep(report.interval * random.uniform(0.9, 1.1))
-        raise LeaseLostError("the report's lease is lost")
+        await trio.sleep(backoff.next_delay())
 
-    def _log_refusal(self, error: LongPollError) -> None:
-        logger.log(self._refusal_level, "cannot write the report %r: %s", self._key, error)
-        self._refusal_level = logging.DEBUG
+    def _log(self, error: LongPollError) -> None:
+        """Only the first refusal is worth a warning. The client itself logs an outage."""
+        is_news = isinstance(error, AuthError | LimitError) and not self._has_warned
+        self._has_warned |= is_news
+        level = logging.WARNING if is_news else logging.DEBUG
+        logger.log(level, "cannot write the report %r: %s", self._key, error)

@@ -107,24 +107,20 @@ def read_record(id: str, value: object) -> Replica | str:
         return str(error)
 
 
-def status_steps(
-    state: Mapping[str, Any], service: str | None = None, ages: Ages | None = None
-) -> Steps[list[ServiceStatus]]:
-    """The status of one service or of all, the sickest first. Pass the same ``ages`` each time."""
+def status_steps(state: Mapping[str, Any], ages: Ages | None = None) -> Steps[list[ServiceStatus]]:
+    """The status of each service, the sickest first. Pass the same ``ages`` each time."""
     services: defaultdict[str, _Service] = defaultdict(_Service)
     ages = ages or Ages()
     for key, age in ages.of_lost({key for key in state if key.startswith(REPORTS)}).items():
         _, name, id = key.split("/", 2)
-        if service in (None, name):
-            services[name].left_out.append(f"router {id} has been silent for {age:.0f} s; {LATE}")
+        services[name].left_out.append(f"router {id} has been silent for {age:.0f} s; {LATE}")
     for count, key in enumerate(sorted(state), 1):
         if not count % (SLICE // 8):
             yield
         name = key.partition("/")[2].partition("/")[0]
-        is_troubles = key.startswith(troubles_prefix(name)) and isinstance(state[key], list)
-        if is_troubles and service in (None, name):
+        if key.startswith(troubles_prefix(name)) and isinstance(state[key], list):
             services[name].troubles.update(dict.fromkeys(map(str, state[key])))
-        if (parsed := parse_key(key)) is None or service not in (None, parsed[1]):
+        if (parsed := parse_key(key)) is None:
             continue
         prefix, name, id = parsed
         if prefix == RECORDS:

@@ -7,13 +7,14 @@ import trio
 
 from tests.routing.fleet import Fleet, Script
 from tests.support.serving import Restartable
-from trio_longpoll import Access, Replica, open_client, open_router
+from trio_longpoll import Access, AuthError, Replica, open_client, open_router
 from trio_longpoll._cli.program import parse_arguments
 from trio_longpoll._cli.sidecar.checks import Checker
 from trio_longpoll._cli.sidecar.listing import ServerListing
 from trio_longpoll._core.leases.lease import Lease, LeaseKeeper
 from trio_longpoll._core.source import backend_of
 from trio_longpoll._core.tasks.nursery import open_hidden_nursery
+from trio_longpoll._routing.discovery.registration import Registrar
 from trio_longpoll._routing.operating.reports import fingerprint
 
 REPLICA = Replica("a", "a")
@@ -28,12 +29,13 @@ async def state(network, nursery):
     return await Restartable(nursery).start()
 
 
+async def well():
+    return None
+
+
 @asynccontextmanager
 async def open_listed(state, token=None):
     """List the replica. Give a function that stops as SIGTERM does, and says how long it took."""
-
-    async def well():
-        return None
 
     async def follow():
         with following:
@@ -155,3 +157,40 @@ async def test_a_token_that_may_not_read_reports_means_the_whole_wait(network, n
     async with open_listed(state, grant["token"]) as stop:
         assert await stop() == pytest.approx(WHOLE, abs=0.2)
     assert "let the token read '_routers/s/'" in caplog.text
+
+
+@pytest.mark.parametrize(("applied", "shortest", "longest"), [(True, 8, 10), (False, PROMPT, 3)])
+async def test_a_stop_before_the_first_write_is_answered_waits_for_the_routers(
+    state, nursery, monkeypatch, applied, shortest, longest
+):
+    async def write_unanswered(registrar, expect):
+        monkeypatch.setattr(Registrar, "_write", write)
+        if applied:
+            await write(registrar, expect)
+            registrar.snapshot_id = None
+        await trio.sleep_forever()
+
+    async def finish():
+        gate.set()
+
+    write, gate = Registrar._write, trio.Event()
+    monkeypatch.setattr(Registrar, "_write", write_unanswered)
+    async with open_caller(state) as router, open_listed(state) as stop:
+        if applied:
+            router.submit(gate)
+        nursery.start_soon(after, 9, finish)
+        await trio.sleep(1)
+        assert shortest <= await stop() < longest
+    assert not (await state.host.get(prefixes=["replicas/"])).changed
+
+
+async def test_a_first_write_that_is_refused_is_not_waited_for(network, nursery):
+    grant = {"token": "a-replica's-token", "read": ["replicas/s/"], "write": ["replicas/t/"]}
+    state = await Restartable(nursery, access=Access({"replica": grant})).start()
+    options = parse_arguments(["register", "s", "a:1", "--url", state.url])
+    async with open_client(state.url, token=grant["token"]) as client:
+        listing = ServerListing(client, "s", REPLICA, 10)
+        with pytest.raises(AuthError):
+            await listing.follow(Checker(well, 1, 5, 3))
+        with trio.fail_after(PROMPT + 0.2):
+            await listing.drain(options, trio.Event())

@@ -47,6 +47,7 @@ class ServerListing:
         self._ttl = ttl
         self._registrar = Registrar(source, service, replica, ttl)
         self._unlisted_at = -math.inf
+        self._refused = False
         #: When the source last lost keys. Infinite if it was out of reach as ``follow`` ended.
         self._disturbed_at = -math.inf
 
@@ -91,18 +92,25 @@ class ServerListing:
 
         if not await self.confirm_removal():
             self._disturbed_at = math.inf
+        registrar = self._registrar
+        is_answered = registrar.snapshot_id is not None
+        may_be_known = is_answered or (registrar.may_have_written and not self._refused)
         heard_at = self._unlisted_at + options.drain_delay
         async with open_hidden_nursery() as nursery:
             nursery.start_soon(cancel_at_exit)
-            if (listed_at := self._registrar.snapshot_id) is None or not options.drain_timeout:
+            if not may_be_known or not options.drain_timeout:
                 await trio.sleep_until(heard_at)
                 return
             # A source that has lost our record may have lost routers' reports too.
             patience = min(REPORT_TTL, self._disturbed_at + REPORT_TTL - trio.current_time())
-            if patience > 0:
+            # Reports are judged by the snapshot id of a listing, so one must have been answered.
+            if patience > 0 or not is_answered:
                 nursery.start_soon(self._turn_routers_away)
-            routers = RouterWatch(self.service, self.replica, listed_at)
+            routers = RouterWatch(self.service, self.replica)
             with trio.move_on_at(max(heard_at, trio.current_time()) + options.drain_timeout):
+                while registrar.snapshot_id is None:
+                    await trio.sleep(LOOK_SECONDS)
+                routers.listed_at = registrar.snapshot_id
                 await routers.wait_until_done(options, heard_at, patience)
                 return
             message = "giving up after %g s (--drain-timeout): %s"
@@ -126,6 +134,9 @@ class ServerListing:
                 if not self._registrar.superseded:
                     logger.info("listed %r in %r, at %s", replica.id, self.service, replica.address)
                 await trio.sleep_forever()
+        except (AuthError, LimitError):
+            self._refused = True
+            raise
         finally:
             # Even a first write that was cut short may have been applied, and seen by routers.
             self._unlisted_at = trio.current_time()
@@ -149,7 +160,7 @@ class RouterWatch:
     service: str
     replica: Replica
     #: The snapshot id of the publish that listed the replica.
-    listed_at: str
+    listed_at: str = ""
     #: Why each router is waited for, by the key of its report.
     _awaited: dict[str, str] = attrs.field(factory=dict, init=False)
     #: Why there may be routers that we do not know of.

@@ -21,13 +21,13 @@ from .._core.tasks.nursery import open_hidden_nursery
 from .._core.tasks.signals import until_signalled
 from .._files import LONGEST_WAIT_SECONDS, Document, FollowedFile, parse
 from .._routing.discovery.registration import MARK
-from .._routing.operating.status import RECORDS, REPORTS
+from .._routing.operating.status import RECORDS, REPORTS, some_of
 from .._server.access.grants import HOLDERS
 from .._wire.values import encode, encode_value
 from .connecting import connect
 from .current import read, read_unleased, values_of
 from .daemon import catch_reloads
-from .output import count, warn
+from .output import warn
 from .writing import (
     STDIN,
     Change,
@@ -46,7 +46,8 @@ logger = logging.getLogger("trio_longpoll.cli")
 
 async def load(options: Namespace) -> None:
     path, read_state = options.file, partial(_read_state, options)
-    if options.watch and (path == STDIN or _is_special(path)):
+    is_special = os.path.exists(path) and not os.path.isfile(path)
+    if options.watch and (path == STDIN or is_special):
         raise ValueError("--watch needs a regular file, which it can read again")
     if options.watch and options.dry_run:
         raise ValueError("--dry-run shows one version of the file; leave out --watch")
@@ -67,10 +68,6 @@ async def load(options: Namespace) -> None:
             await loader.keep_published()
 
 
-def _is_special(path: str) -> bool:
-    return os.path.exists(path) and not os.path.isfile(path)
-
-
 def _read_state(options: Namespace, content: bytes) -> Document:
     """The keys to publish, after the checks that need no server."""
     format = options.format or ("toml" if options.file.lower().endswith(".toml") else "json")
@@ -82,7 +79,7 @@ def _read_state(options: Namespace, content: bytes) -> Document:
             del state[key]
     elif leased and not options.force:
         raise RefusedError(
-            f"it holds what is written under a lease, and would never expire: {_some_of(leased)}",
+            f"it holds what is written under a lease, and would never expire: {some_of(leased)}",
             "pass --skip-leased to load the rest",
         )
     if not options.force:
@@ -115,11 +112,6 @@ def _looks_leased(key: str, value: object) -> bool:
         or (key.startswith(RECORDS) and MARK in fields)
         or fields == {"holder", "id", "value"}  # A leader's claim, which can be under any key.
     )
-
-
-def _some_of(keys: Collection[str]) -> str:
-    named = ", ".join(map(repr, sorted(keys)[:3]))
-    return named if len(keys) <= 3 else f"{named} and {count(len(keys) - 3, 'other')}"
 
 
 class Loader:
@@ -183,7 +175,7 @@ class Loader:
         await report(self._options, snapshot_id, *change)
 
     async def _prunable(self) -> set[str]:
-        """The keys under ``--prune``, but for leased ones and bare splits and drains."""
+        """The keys under ``--prune``, except leased ones and those with only a split or drains."""
         held = values_of(await read_unleased(self._source, prefixes=self._options.prune))
         reduced, removed = keep_steering(Change({}, held), held)
         return {*reduced, *removed}
@@ -203,7 +195,7 @@ class Loader:
             if doomed and not any(key.startswith(prefix) for key in state):
                 where = f" under {prefix!r}" if prefix else ""
                 raise RefusedError(
-                    f"the file has no key{where}, so all would be removed: {_some_of(doomed)}",
+                    f"the file has no key{where}, so all would be removed: {some_of(doomed)}",
                     "check the file",
                 )
 
@@ -213,7 +205,7 @@ class Loader:
             found = await read(self._source, *keys)
             if leased := found.keys() - (await read_unleased(self._source, *found)).keys():
                 raise RefusedError(
-                    f"this would take keys out of their leases, for good: {_some_of(leased)}",
+                    f"this would take keys out of their leases, for good: {some_of(leased)}",
                     "take them out of the file",
                 )
 

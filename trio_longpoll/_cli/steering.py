@@ -39,12 +39,15 @@ async def split(options: Namespace) -> None:
             check_shares(service, shares, replicas)
             versions = {each.version for each in replicas}
             unlisted = [each for each in shares if shares[each] and each not in versions]
-        edited = await edit_settings(client, options, lambda settings: settings | {"split": shares})
+        settings, snapshot_id = await edit_settings(
+            client, options, lambda settings: settings | {"split": shares}
+        )
     for version in unlisted:
         warn(f"no replica of {service!r} has version {version!r}; others take its share")
     total = sum(shares.values())
     parts = [f"{name(version)} {percent(share / total)}" for version, share in shares.items()]
-    await _show_settings(options, f"split {', '.join(parts)}" if parts else "no split", *edited)
+    done = f"split {', '.join(parts)}" if parts else "no split"
+    await show_done(options, snapshot_id, f"{name(service)}: {done}", settings=settings)
 
 
 def _read_shares(words: list[str]) -> dict[str, float]:
@@ -83,8 +86,8 @@ async def drain(options: Namespace) -> None:
 
     async with connect(options) as client:
         listed = await _listed_ids(client, service)
-        edited = await edit_settings(client, options, change)
-    drained = edited[0].get("drained", [])
+        settings, snapshot_id = await edit_settings(client, options, change)
+    drained = settings.get("drained", [])
     for id in ids:
         if options.undo and id not in before:
             warn(f"replica {id!r} of {service!r} was not drained")
@@ -93,7 +96,7 @@ async def drain(options: Namespace) -> None:
     if listed and set(listed) <= set(drained):
         warn(f"every replica of {service!r} is drained, so its calls will wait")
     done = f"drained {', '.join(map(name, drained))}" if drained else "nothing drained"
-    await _show_settings(options, done, *edited)
+    await show_done(options, snapshot_id, f"{name(service)}: {done}", settings=settings)
 
 
 async def configure(options: Namespace) -> None:
@@ -116,10 +119,10 @@ async def configure(options: Namespace) -> None:
         return {field: settings[field] for field in settings if field not in cleared} | fields
 
     async with connect(options) as client:
-        edited = await edit_settings(client, options, change)
+        settings, snapshot_id = await edit_settings(client, options, change)
     done = [f"{name(field)} = {json_line(value)}" for field, value in fields.items()]
     done += [f"{name(field)} cleared" for field in cleared]
-    await _show_settings(options, ", ".join(done), *edited)
+    await show_done(options, snapshot_id, f"{name(service)}: {', '.join(done)}", settings=settings)
 
 
 def _read_fields(words: list[str]) -> dict[str, Any]:
@@ -170,9 +173,3 @@ async def _listed_ids(source: Source, service: str) -> Collection[str] | None:
         return [key.removeprefix(prefix) for key in await read(source, prefixes=[prefix])]
     except AuthError:
         return None
-
-
-async def _show_settings(
-    options: Namespace, done: str, settings: object, snapshot_id: str | None
-) -> None:
-    await show_done(options, snapshot_id, f"{name(options.service)}: {done}", settings=settings)

@@ -25,14 +25,14 @@ SHORT_WAIT = 2.0
 
 
 class Meter:
-    """The latest growth of some running totals, of which the first is a number of calls."""
+    """A sliding window over four running totals: all calls, and the failed, shed and given up."""
 
     def __init__(self) -> None:
         self._totals: Sequence[int] = (0, 0, 0, 0)
         self._steps: deque[tuple[float, list[int]]] = deque()
 
     def read(self, totals: Sequence[int], since: float, now: float, keep: int = 0) -> list[float]:
-        """Take in the totals, and give their rates. At least ``keep`` calls stay recent."""
+        """Take in the totals, and give their rates. The window keeps at least ``keep`` calls."""
         steps = self._steps
         if any(step := list(map(sub, totals, self._totals))):
             self._totals = totals
@@ -55,7 +55,11 @@ class Meter:
         return math.inf
 
     def _enough(self) -> int:
-        """Fewer calls will do if those are a run of good ones that can hardly be luck."""
+        """How many calls the window must keep.
+
+        A replica that has recovered should not be blamed for old failures. So the window shrinks to
+        the latest run of good calls, once that is too long to be luck at the earlier failure rate.
+        """
         newest_first = (step for _, step in reversed(self._steps))
         good = sum(step[0] for step in takewhile(lambda step: not any(step[1:]), newest_first))
         calls, *bad = self._sums(-math.inf)
@@ -113,8 +117,8 @@ class Readings:
         meter, owed = self._meters[member], member.in_flight - member.streams
         totals = member.calls, member.health.all_errors, 0, 0
         calls, errors, *_ = meter.read(totals, since, now, keep=owed)
-        # No list of the calls is kept. But the replica may have answered nothing for a time, and
-        # at best it owes answers only to the very last calls that it got.
+        # Calls are not timed one by one, so the longest wait is a lower bound: the time since the
+        # replica last answered, or since it got the last ``owed`` calls, whichever is longer.
         began = min(max(member.heard_at, member.asked_at), meter.time_of(owed)) if owed else now
         reason = member.reason[:LONGEST_TEXT]
         if member.state == "ejected":

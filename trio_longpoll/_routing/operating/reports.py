@@ -1,6 +1,6 @@
 """The keys ``_routers/{service}/{id}``, in which routers say what they see.
 
-Rates are a second, over the last few seconds. Fields at their defaults are left out, and unknown
+Rates are per second, over the last few seconds. Fields at their defaults are left out, and unknown
 ones are ignored.
 """
 
@@ -123,7 +123,7 @@ class Ages:
 
 
 def add_up(parts: Sequence[Calls]) -> Calls:
-    """Calls that are much older than the newest are left out, since things may have changed."""
+    """Sum the parts, without the outcomes of any that is much older than the newest."""
     total = Calls(age=min([each.age for each in parts if each.recent], default=0))
     for each in parts:
         total.calls += each.calls

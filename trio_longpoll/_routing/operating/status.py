@@ -6,7 +6,7 @@ becomes a problem in the result, and never an error.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from statistics import fmean
 from typing import Any
 
@@ -70,7 +70,7 @@ class VersionShare(msgspec.Struct):
 
 
 class ServiceStatus(msgspec.Struct, kw_only=True):
-    """One service. ``calls``, ``shed`` and ``failures`` are a second."""
+    """One service. ``calls``, ``shed`` and ``failures`` are rates per second."""
 
     service: str
     severity: Severity
@@ -212,7 +212,7 @@ class _Service:
             status.in_flight, status.calls = sum([each.in_flight for each in views]), calls.calls
         if calls.recent:
             status.error_rate, status.age = calls.failed / calls.recent, calls.age
-        # A router that has stopped calling it counts only where no other still does.
+        # Weighted by calls. The tiny weight keeps a last known latency if no router calls it now.
         if timed := [(v.latency, v.calls or 1e-9) for v in views if v.latency is not None]:
             status.latency = fmean(*zip(*timed, strict=True))
         if isinstance(record, Replica):
@@ -273,14 +273,14 @@ class _Service:
         if missing := [
             each.version for each in split if each.wanted and not (each.replicas or each.real)
         ]:
-            notes.append(f"in the split, but no replica has that version: {_some(missing)}")
-        if gone := sorted(self.settings.drained - self.records.keys() - self.views.keys()):
-            notes.append(f"drained, but not listed: {_some(gone)}")
-        if unknown := sorted(self.settings.unknown):
-            notes.append(f"unknown settings, which routers ignore: {_some(unknown)}")
+            notes.append(f"in the split, but no replica has that version: {some_of(missing)}")
+        if gone := self.settings.drained - self.records.keys() - self.views.keys():
+            notes.append(f"drained, but not listed: {some_of(gone)}")
+        if unknown := self.settings.unknown:
+            notes.append(f"unknown settings, which routers ignore: {some_of(unknown)}")
         return notes
 
 
-def _some(names: list[str]) -> str:
+def some_of(names: Collection[str]) -> str:
     more = f" and {len(names) - 5} more" if len(names) > 5 else ""
-    return ", ".join(map(repr, names[:5])) + more
+    return ", ".join(map(repr, sorted(names)[:5])) + more

@@ -15,8 +15,8 @@ FAULTS = [
     Fault(
         "let a token remove keys outside its grant",
         "_server/access/callers.py",
-        "(publish.updates, publish.remove),",
-        "(publish.updates,),",
+        "chain(publish.updates, publish.remove)",
+        "publish.updates",
         "tests/server/test_grants_hold.py",
     ),
     Fault(

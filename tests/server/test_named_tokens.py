@@ -20,7 +20,7 @@ from trio_longpoll import (
 )
 from trio_longpoll._core.source import backend_of
 from trio_longpoll._core.tasks.slices import SLICE
-from trio_longpoll._server.access.callers import Forbidden, NamedCaller
+from trio_longpoll._server.access.callers import Caller, Forbidden
 from trio_longpoll._server.access.tokens import table_of
 
 SHOP = {"token": "secret-shop", "read": ["flags/", "shop/"], "write": ["shop/"]}
@@ -155,7 +155,7 @@ async def test_a_request_that_is_still_arriving_loses_a_withdrawn_token(
 
 
 async def test_a_grant_that_narrows_in_the_middle_of_a_long_check_counts(host, access):
-    caller = NamedCaller(sha256(b"secret-shop").digest(), table_of(access), backend_of(host), False)
+    caller = Caller(table_of(access), sha256(b"secret-shop").digest(), "shop")
 
     async def narrow():
         access.replace({"shop": SHOP | {"read": ["flags/"]}})

@@ -11,7 +11,7 @@ from tests.support.memory import living_tasks
 from tests.support.serving import open_raw, read_until
 from trio_longpoll import open_server
 from trio_longpoll._http.sockets import reactor
-from trio_longpoll._server.feeds.response import BatchResponse
+from trio_longpoll._server.feeds.frames import Frame
 
 
 def poll_request(since):
@@ -98,7 +98,7 @@ async def test_a_failure_to_answer_one_poll_is_that_polls_alone(
         raise MemoryError
 
     first, second = await open_polls(2)
-    monkeypatch.setattr(BatchResponse, "send_json_nowait", fail_once)
+    monkeypatch.setattr(Frame, "as_json", fail_once)
     host.notify_changed({"a": 1})
     statuses = [(await read_until(link, b"\r\n")).split()[1] for link in (first, second)]
     assert sorted(statuses) == [b"200", b"500"]

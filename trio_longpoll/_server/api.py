@@ -1,6 +1,6 @@
 """The protocol's routes over one source, for the built-in server and for ASGI alike."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Container, Mapping
 from functools import partial
 from typing import NamedTuple
 
@@ -22,16 +22,14 @@ from .._http.messages.origins import permission
 from .._http.messages.refusal import Refusal
 from .._wire.limits import Limits
 from .._wire.values import BadJSONError, encode_value
-from .access.grants import Grants, narrowed
+from .access.grants import Grants
 from .authorizer import Authorizer, Right
 from .call import OVERDRAFTS, AnyExchange, RouteCall, showing_progress
 from .feeds.response import asks_for_stream, send_empty_stream
-from .feeds.streams import EventStreams
-from .routes.history import HistoryRoutes
+from .routes import history, status
 from .routes.leases import Leases
 from .routes.listening import Listening
-from .routes.operators import OperatorRoutes
-from .routes.publishing import Publishing
+from .routes.publishing import Publishing, get_key, get_unleased
 
 #: The seconds between interim responses to a large write.
 PROCESSING_INTERVAL = 0.5
@@ -53,12 +51,7 @@ class StateAPI:
     """Finds each request's route, checks its token, runs it, and turns errors into responses."""
 
     def __init__(
-        self,
-        source: Source,
-        authorizer: Authorizer,
-        limits: Limits | None,
-        heartbeat: float,
-        streams: EventStreams | None = None,
+        self, source: Source, authorizer: Authorizer, limits: Limits | None, heartbeat: float
     ) -> None:
         check_source(source)
         if not isinstance(limits, Limits | None):
@@ -68,12 +61,8 @@ class StateAPI:
         self.limits = limits or Limits()
         self._authorizer = authorizer
         self._budget = BodyBudget(self.limits.max_buffered_bytes, OVERDRAFTS)
-        heartbeat = check_seconds(heartbeat, "heartbeat")
-        self._listening = listening = Listening(backend, heartbeat, streams)
-        publishing = Publishing(backend, self.limits)
-        leases = Leases(backend)
-        history = HistoryRoutes(backend, publishing)
-        operators = OperatorRoutes(source, listening)
+        self._listening = listening = Listening(backend, check_seconds(heartbeat, "heartbeat"))
+        publishing, leases = Publishing(), Leases()
         read, write = Right.READ_SOME, Right.WRITE_SOME
         self.routes: Routes = {
             b"/v1/listen": {
@@ -83,7 +72,7 @@ class StateAPI:
             b"/v1/feeds/*": {"PATCH": Route(read, listening.change_feed)},
             b"/v1/publish": {"POST": Route(write, publishing.publish)},
             b"/v1/keys/*": {
-                "GET": Route(read, publishing.get_key),
+                "GET": Route(read, get_key),
                 "PUT": Route(write, publishing.put_key),
                 "DELETE": Route(write, publishing.delete_key),
             },
@@ -91,20 +80,20 @@ class StateAPI:
                 "GET": Route(read, history.read),
                 "DELETE": Route(write, history.forget),
             },
-            b"/v1/rollback": {"POST": Route(write, history.rollback)},
-            b"/v1/unleased": {"POST": Route(read, publishing.get_unleased)},
+            b"/v1/rollback": {"POST": Route(write, partial(history.rollback, publishing))},
+            b"/v1/unleased": {"POST": Route(read, get_unleased)},
             b"/v1/leases": {"POST": Route(write, leases.grant)},
             b"/v1/leases/*": {
                 "PUT": Route(write, leases.renew),
                 "DELETE": Route(write, leases.end),
             },
-            b"/v1/statistics": {"GET": Route(Right.READ, operators.statistics)},
-            b"/v1/status": {"GET": Route(read, operators.status)},
-            b"/healthz": {"GET": Route(Right.NONE, operators.health)},
-            b"/readyz": {"GET": Route(Right.NONE, operators.readiness)},
-            b"/metrics": {"GET": Route(Right.READ, operators.metrics)},
+            b"/v1/statistics": {"GET": Route(Right.READ, partial(status.statistics, source))},
+            b"/v1/status": {"GET": Route(read, status.Status().answer)},
+            b"/healthz": {"GET": Route(Right.NONE, status.health)},
+            b"/readyz": {"GET": Route(Right.NONE, partial(status.readiness, listening))},
+            b"/metrics": {"GET": Route(Right.READ, partial(status.metrics, source))},
             # The page holds no data: it asks for a token, and then reads as any caller does.
-            b"/": {"GET": Route(Right.NONE, operators.page)},
+            b"/": {"GET": Route(Right.NONE, status.page)},
         }
 
     def open(self) -> None:
@@ -123,15 +112,20 @@ class StateAPI:
         self.backend.hub.guard.check_thread()
         self._authorizer.check_grants(grants)
 
-    def change_grants(self, before: Grants, after: Grants) -> None:
-        self._listening.end_feeds_of(narrowed(before, after))
+    def end_feeds_of(self, token_digests: Container[bytes]) -> None:
+        self._listening.end_feeds_of(token_digests)
 
-    async def handle(self, exchange: AnyExchange) -> None:
-        call = RouteCall(exchange, self.limits, self._budget)
+    async def handle(self, exchange: AnyExchange, refusal: Refusal | None = None) -> None:
+        """Answer a request; with ``refusal``, if the server has already turned it away."""
+        call = RouteCall(exchange, self.backend, self.limits, self._budget)
+        if refusal is not None:
+            self._authorizer.check(call, Right.NONE)  # So that a web page may read it.
+            await _refuse(call, refusal)
+            return
         writes = False
         try:
             route = find_route(self.routes, call)
-            self._authorizer.check(call, route.right, self.backend)
+            self._authorizer.check(call, route.right)
             writes = route.right is Right.WRITE_SOME
             if writes and call.wants_progress() and call.is_large():
                 async with showing_progress(partial(exchange.inform, 102), PROCESSING_INTERVAL):
@@ -144,12 +138,6 @@ class StateAPI:
             await _refuse(call, _as_refusal(error, writes))
         finally:
             call.release()
-
-    async def turn_away(self, exchange: AnyExchange, refusal: Refusal) -> None:
-        """Answer a request for which the server has no room."""
-        call = RouteCall(exchange, self.limits, self._budget)
-        self._authorizer.check(call, Right.NONE, self.backend)
-        await _refuse(call, refusal)
 
 
 def find_route(routes: Routes, call: RouteCall) -> Route:
@@ -181,7 +169,8 @@ async def _refuse(call: RouteCall, refusal: Refusal) -> None:
     if refusal.status == 503 and is_listen and asks_for_stream(call):
         await send_empty_stream(call, str(refusal))
     else:
-        await call.refuse(refusal)
+        headers = [*refusal.headers, *call.response_headers]
+        await exchange.respond(refusal.status, headers, refusal.body)
 
 
 def _as_refusal(error: Exception, writes: bool) -> Refusal:

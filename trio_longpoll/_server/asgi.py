@@ -69,10 +69,7 @@ def asgi_app(
         else:
             exchange = ASGIExchange(scope, receive, send, SILENT_HEARTBEATS * heartbeat)
             with suppress(trio.BrokenResourceError):
-                if reason := why_refused(scope, exchange.headers):
-                    refusal = Refusal(403, reason)
-                    await exchange.respond(refusal.status, refusal.headers, refusal.body)
-                else:
-                    await api.handle(exchange)
+                reason = why_refused(scope, exchange.headers)
+                await api.handle(exchange, Refusal(403, reason) if reason else None)
 
     return app

@@ -8,7 +8,7 @@ from .._http.messages.bearer import digest_of, offered_digest
 from .._http.messages.hosts import cannot_be_rebound
 from .._http.messages.origins import Origins, readable_by
 from .._http.messages.refusal import Refusal
-from .access.callers import Caller, Forbidden, NamedCaller, check_writer, unauthorized
+from .access.callers import Caller, Forbidden, unauthorized
 from .access.grants import ALL, Grant, Grants
 from .access.tokens import Access, TokenTable, table_of
 from .call import RouteCall
@@ -57,8 +57,9 @@ class Authorizer:
         self.named = TokenTable({}) if access is None else table_of(access)
         self.check_grants(self.named.grants)
         self._log_writes = log_writes
-        self._writer = Caller(Grant(None if self.tokenless else "token", ALL, ALL), log_writes)
-        self._reader = Caller(Grant("read_token", ALL))
+        name = None if self.tokenless else "token"
+        self._writer = Caller.with_grant(Grant(name, ALL, ALL), log_writes)
+        self._reader = Caller.with_grant(Grant("read_token", ALL))
 
     def check_grants(self, grants: Grants) -> None:
         """Raise ValueError if a named token is also one of the two that cover every key."""
@@ -77,7 +78,7 @@ class Authorizer:
                 "token would lend to anyone on this machine; pass a token, or allow_anonymous=True"
             )
 
-    def check(self, call: RouteCall, right: Right, backend: Backend) -> None:
+    def check(self, call: RouteCall, right: Right) -> None:
         """Set the call's caller, or raise a Refusal if it lacks the right. Add any CORS headers."""
         origin = call.header(b"origin")
         if origin is not None and origin in self._origins:
@@ -86,7 +87,7 @@ class Authorizer:
         if right is Right.NONE:
             return
         if not self.tokenless:
-            call.caller = self._identify(call, right, backend)
+            call.caller = self._identify(call, right)
             return
 
         # With no token, a browser would lend any page the access of its machine.
@@ -107,7 +108,7 @@ class Authorizer:
             raise Refusal(403, reason)
         call.caller = self._writer
 
-    def _identify(self, call: RouteCall, right: Right, backend: Backend) -> Caller:
+    def _identify(self, call: RouteCall, right: Right) -> Caller:
         offered = offered_digest((call.header(b"authorization") or "").encode("latin-1"))
         if offered is None:
             raise unauthorized("a token is needed: send `Authorization: Bearer TOKEN`")
@@ -117,12 +118,12 @@ class Authorizer:
             if right is Right.WRITE_SOME:
                 raise Refusal(403, "the token is read-only")
             return self._reader
-        if offered not in self.named.grants:
+        if (grant := self.named.grants.get(offered)) is None:
             raise unauthorized("the token is not one of this server's")
-        caller = NamedCaller(offered, self.named, backend, self._log_writes)
+        caller = Caller(self.named, offered, grant.name, self._log_writes)
         if right is Right.WRITE_SOME:
-            check_writer(caller.grant)
-        elif right is Right.READ and caller.grant.read != ALL:
-            detail = f"token {caller.grant.name!r} may not read every key, as this route needs"
+            caller.check_writer()
+        elif right is Right.READ and not grant.read.is_all:
+            detail = f"token {grant.name!r} may not read every key, as this route needs"
             raise Forbidden(detail, [], [""])
         return caller

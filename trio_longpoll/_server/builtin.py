@@ -5,7 +5,6 @@ from collections.abc import AsyncIterator, Awaitable, Iterable
 from contextlib import asynccontextmanager
 from typing import final
 
-from .._core.arguments import check_seconds
 from .._core.listening.hub import Hub
 from .._core.source import Source
 from .._core.tasks.guard import refuse_asyncio
@@ -19,7 +18,6 @@ from .._wire.messages import SILENT_HEARTBEATS
 from .access.tokens import Access
 from .api import StateAPI
 from .authorizer import Authorizer
-from .feeds.streams import EventStreams
 
 
 @final
@@ -87,8 +85,7 @@ async def open_server(
     """
     refuse_asyncio()
     authorizer = Authorizer(token, read_token, access, allow_anonymous, allow_origins, log_writes)
-    streams = EventStreams(check_seconds(heartbeat, "heartbeat"))
-    api = StateAPI(source, authorizer, limits, heartbeat, streams)
+    api = StateAPI(source, authorizer, limits, heartbeat)
     if authorizer.loopback_only and isinstance(bind, str) and not is_loopback(bind):
         raise ValueError(
             f"binding {bind!r} with no token would let anyone on the network read and write; "
@@ -107,11 +104,9 @@ async def open_server(
     )
 
     def handle(exchange: Exchange) -> Awaitable[None]:
-        no_room = exchange.connection.no_room
-        return api.handle(exchange) if no_room is None else api.turn_away(exchange, no_room)
+        return api.handle(exchange, exchange.connection.no_room)
 
     async with (
-        streams.running(),
         open_http_server(handle, bind, port, settings) as http,
         open_hidden_nursery() as nursery,
     ):

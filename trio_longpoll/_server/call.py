@@ -7,8 +7,10 @@ from itertools import chain
 from typing import Any, TypeVar
 from urllib.parse import parse_qs, quote_from_bytes, unquote_to_bytes
 
+import attrs
 import trio
 
+from .._core.backend import Backend
 from .._core.tasks.nursery import open_hidden_nursery
 from .._core.tasks.slices import SLICE, take_turn
 from .._core.tasks.timers import STALL_SECONDS
@@ -141,32 +143,25 @@ def _path_below_mount(scope: Message) -> bytes:
 AnyExchange = Exchange | ASGIExchange
 
 
+@attrs.define(eq=False, repr=False, weakref_slot=False)
 class RouteCall:
     """One request: its parsed head, its caller, and its body's share of the memory budget."""
 
-    __slots__ = (
-        "_budget",
-        "_claim",
-        "_headers",
-        "caller",
-        "exchange",
-        "limits",
-        "response_headers",
-        "tail",
-    )
+    exchange: AnyExchange
+    backend: Backend
+    limits: Limits
+    _budget: BodyBudget
+    #: Who is calling. It is set once the route's right has been checked.
+    caller: Caller = NOBODY
+    #: Sent with whatever the answer is.
+    response_headers: Headers = ALWAYS
+    #: What follows the route's own part of the path, decoded.
+    tail: str = ""
+    _claim: Claim | None = None
+    _headers: dict[bytes, bytes] = attrs.field(init=False)
 
-    def __init__(self, exchange: AnyExchange, limits: Limits, budget: BodyBudget) -> None:
-        self.exchange = exchange
-        #: Who is calling. It is set once the route's right has been checked.
-        self.caller: Caller = NOBODY
-        #: Sent with whatever the answer is.
-        self.response_headers = ALWAYS
-        #: What follows the route's own part of the path, decoded.
-        self.tail = ""
-        self.limits = limits
-        self._budget = budget
-        self._claim: Claim | None = None
-        self._headers = dict(exchange.headers)
+    def __attrs_post_init__(self) -> None:
+        self._headers = dict(self.exchange.headers)
 
     # The request
 
@@ -189,6 +184,10 @@ class RouteCall:
             return parse_qs(self.exchange.query.decode(), keep_blank_values=True, errors="strict")
         except UnicodeDecodeError:
             raise Refusal(400, "the query is not percent-encoded UTF-8") from None
+
+    def parameter(self, name: str) -> str:
+        """The last value of a parameter in the query, or "" if there is none."""
+        return self.query().get(name, [""])[-1] if self.exchange.query else ""
 
     def is_large(self) -> bool:
         return self._declared_length() > FREE_BYTES
@@ -310,10 +309,6 @@ class RouteCall:
     ) -> None:
         headers = ((b"content-type", content_type), *self.response_headers, *headers)
         await self.exchange.respond(status, headers, *parts)
-
-    async def refuse(self, refusal: Refusal) -> None:
-        headers = [*refusal.headers, *self.response_headers]
-        await self.exchange.respond(refusal.status, headers, refusal.body)
 
 
 @asynccontextmanager

@@ -47,6 +47,10 @@ class Scope:
         covered = tuple(widest)
         return cls(tuple(key for key in sorted(keys) if not key.startswith(covered)), covered)
 
+    @property
+    def is_all(self) -> bool:
+        return self.prefixes == ("",)
+
     def __bool__(self) -> bool:
         return bool(self.keys or self.prefixes)
 
@@ -145,7 +149,7 @@ def read_grants(tokens: object) -> Grants:
     grants: dict[bytes, Grant] = {}
     for name, digest, fields in read_secrets(tokens, "token", ["read", "write"]):
         read, write = _read_scope(name, fields, "read"), _read_scope(name, fields, "write")
-        if write != ALL and write.under((HOLDERS,)):
+        if not write.is_all and write.under((HOLDERS,)):
             raise ValueError(
                 f"write of {name!r} reaches {HOLDERS!r}, where servers note who holds each lease; "
                 'list narrower prefixes, or "" for every key'

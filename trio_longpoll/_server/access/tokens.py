@@ -2,14 +2,16 @@
 
 import logging
 import os
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Container, Mapping
 from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any, Protocol, final
 
+import attrs
+
 from ..._core.tasks.nursery import open_hidden_nursery
 from ..._files import Document, FollowedFile, parse
-from .grants import Grants, read_grants
+from .grants import Grants, narrowed, read_grants
 
 logger = logging.getLogger("trio_longpoll.server")
 
@@ -17,26 +19,16 @@ logger = logging.getLogger("trio_longpoll.server")
 class GrantObserver(Protocol):
     """A server that goes by a table of tokens."""
 
-    def check_grants(self, grants: Grants) -> None:
-        """Raise if it cannot take these."""
-
-    def change_grants(self, before: Grants, after: Grants) -> None: ...
+    def check_grants(self, grants: Grants) -> None: ...
+    def end_feeds_of(self, token_digests: Container[bytes]) -> None: ...
 
 
+@attrs.define(eq=False, repr=False)
 class TokenTable:
     """The current grants, and the servers to tell when they change."""
 
-    def __init__(self, grants: Grants) -> None:
-        self.grants = grants
-        self.observers: list[GrantObserver] = []
-
-    def replace(self, grants: Grants) -> None:
-        """Give every server the new grants or, if one refuses them, none."""
-        for observer in self.observers:
-            observer.check_grants(grants)
-        before, self.grants = self.grants, grants
-        for observer in self.observers:
-            observer.change_grants(before, grants)
+    grants: Grants
+    observers: list[GrantObserver] = attrs.Factory(list)
 
 
 @final
@@ -68,7 +60,12 @@ class Access:
         It holds at once, also for requests that are still arriving. The streams and polls of a
         token end if it is withdrawn or may read less than before. If this raises, nothing changes.
         """
-        self._table.replace(read_grants(tokens))
+        table, grants = self._table, read_grants(tokens)
+        for server in table.observers:
+            server.check_grants(grants)
+        changed, table.grants = narrowed(table.grants, grants), grants
+        for server in table.observers:
+            server.end_feeds_of(changed)
 
 
 def table_of(access: Access) -> TokenTable:
@@ -88,7 +85,6 @@ async def open_access(path: str | os.PathLike[str]) -> AsyncIterator[Access]:
         OSError: The file cannot be read at the start.
         ValueError: It is not a good access file at the start.
     """
-
     file = SecretsFile(path, "access file", "tokens", read_grants)
     access = Access(await file.start())
     async with open_hidden_nursery() as nursery:

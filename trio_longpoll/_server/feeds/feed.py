@@ -1,8 +1,8 @@
 """Feeds: the subscriptions of remote callers, and what each adds to the batches that it sends."""
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Hashable, Iterable, Mapping
 
+import attrs
 import trio
 
 from ..._core.errors import SourceUnavailableError
@@ -21,13 +21,11 @@ CATCH_UP_SECONDS = 1.0
 NO_FIELDS: Mapping[str, object] = {}
 
 
-class Delivery(NamedTuple):
-    """A batch, which many callers may share, and the fields that one caller gets besides."""
-
-    batch: Batch
-    fields: Mapping[str, object]
+#: A batch, which many callers may share, and the fields that one caller gets besides.
+Delivery = tuple[Batch, Mapping[str, object]]
 
 
+@attrs.define(eq=False, weakref_slot=False)
 class Feed:
     """The subscription of one long poll or stream.
 
@@ -35,59 +33,46 @@ class Feed:
     answered by one batch that bears its number. The first batch counts as a round without one.
     """
 
-    __slots__ = (
-        "_added",
-        "_changing",
-        "answer",
-        "hub",
-        "in_round",
-        "is_answered",
-        "is_poll",
-        "name",
-        "round",
-        "subscription",
-        "token_digest",
-    )
+    hub: Hub
+    subscription: Subscription
+    #: The server's open feeds. This one is among them, under ``key``, until it is closed.
+    _open: dict[Hashable, "Feed"]
+    token_digest: bytes
+    #: None if its caller has not named it.
+    _name: str | None
+    is_poll: bool
+    #: What the open round has asked for whole, if the caller wants its recent removals too.
+    _added: Names | None
+    round: int = 0
+    #: Whether the batch that answers the last round is still to be taken.
+    in_round: bool = True
+    #: Whether a poll has taken the batch that ends it, so that no round can follow.
+    is_answered: bool = False
+    #: On a poll, where the batch of the open round goes: the poll itself goes on waiting.
+    answer: trio.MemorySendChannel[Delivery] | None = None
+    _changing: bool = False
 
-    def __init__(
-        self,
-        hub: Hub,
-        subscription: Subscription,
-        cursors: Mapping[Name, str | None],
-        *,
-        name: Hashable,
-        token_digest: bytes | None,
-        history: bool,
-        is_poll: bool,
-    ) -> None:
-        self.hub = hub
-        self.subscription = subscription
-        #: None if its caller has not named it.
-        self.name = name
-        #: Which named token has opened it, if one has.
-        self.token_digest = token_digest
-        self.is_poll = is_poll
-        self.round = 0
-        #: Whether the batch that answers the last round is still to be taken.
-        self.in_round = True
-        #: Whether a poll has taken the batch that ends it, so that no round can follow.
-        self.is_answered = False
-        #: On a poll, where the batch of the open round goes: the poll itself goes on waiting.
-        self.answer: trio.MemorySendChannel[Delivery] | None = None
-        self._changing = False
-        #: What the open round has asked for whole, if the caller wants its recent removals too.
-        self._added = _asked_whole(cursors) if history else None
+    @property
+    def key(self) -> Hashable:
+        """Each token has names of its own, so that it cannot change another's feed."""
+        return self if self._name is None else (self.token_digest, self._name)
+
+    def close(self) -> None:
+        del self._open[self.key]
+        self.subscription.close()
+        if self.answer is not None:
+            self.answer.close()
 
     def add(self, cursors: Mapping[Name, str | None], holds_keys: bool) -> None:
         """Watch more names, as part of the open round."""
         self.subscription.add(cursors, holds_keys=holds_keys, force_batch=True)
         if self._added is not None:
-            more = _asked_whole(cursors)
+            more = asked_whole(cursors)
             self._added.keys += more.keys
             self._added.prefixes += more.prefixes
 
     async def change(
-        self, round: int, add: Mapping[Name, str | None], discard: Sequence[Name]
+        self, round: int, add: Mapping[Name, str | None], discard: Iterable[Name]
     ) -> None:
         """Open a round, in slices. No batch is taken until all of it has been made."""
         subscription = self.subscription
@@ -108,11 +93,12 @@ class Feed:
             # change, when ``take`` gives nothing, the owner has to be told again.
             subscription.on_due(subscription)
 
-    def take(self) -> Batch | None:
-        """The batch that is due, if any. Pass it to ``fields_for`` before the next checkpoint."""
+    def take(self) -> Delivery | None:
+        """The batch that is due, if any. Taking it ends the open round."""
         if self._changing and self.subscription.error is None:
             return None
-        return self.subscription.take()
+        batch = self.subscription.take()
+        return None if batch is None else (batch, self._fields_for(batch))
 
     def force_batch(self) -> None:
         """Make a batch due, even if it is empty."""
@@ -123,8 +109,7 @@ class Feed:
         subscription = self.subscription
         return events.heartbeat(subscription.cursor() if subscription.error is None else None)
 
-    def fields_for(self, batch: Batch) -> Mapping[str, object]:
-        """What goes with a batch that has just been taken. This ends the open round."""
+    def _fields_for(self, batch: Batch) -> Mapping[str, object]:
         stale = self.hub.freshness.reason
         if not (self.in_round or self.is_poll or batch.reset or stale):
             return NO_FIELDS
@@ -143,44 +128,18 @@ class Feed:
 
     async def receive(self, deadline: float) -> Delivery | None:
         """Wait for the next batch, until a deadline. No checkpoint if one is due already."""
-        while (batch := self.take()) is None:
-            if trio.current_time() >= deadline:
-                return None
-            await wait_due(self.subscription, deadline)
-        return Delivery(batch, self.fields_for(batch))
+        while (delivery := self.take()) is None and trio.current_time() < deadline:
+            await self._wait_due(deadline)
+        return delivery
 
-
-class Feeds:
-    """A server's open feeds, by name where they have one."""
-
-    def __init__(self) -> None:
-        self._open: dict[object, Feed] = {}
-
-    def __iter__(self) -> Iterator[Feed]:
-        return iter(list(self._open.values()))
-
-    def named(self, name: Hashable) -> Feed | None:
-        return self._open.get(name)
-
-    def add(self, feed: Feed) -> None:
-        self._open[feed.name or feed] = feed
-
-    def close(self, feed: Feed) -> None:
-        del self._open[feed.name or feed]
-        feed.subscription.close()
-        if feed.answer is not None:
-            feed.answer.close()
+    async def _wait_due(self, deadline: float) -> None:
+        alarm = Alarm()
+        self.subscription.on_due = lambda _: alarm.ring()
+        await alarm.sleep_until(deadline)
 
 
 def ignore(_: Subscription) -> None:
     """The ``on_due`` while no task waits. That is safe, as a task calls ``take`` before waiting."""
-
-
-async def wait_due(subscription: Subscription, deadline: float) -> None:
-    """Wait for a subscription that had nothing to take, until a deadline."""
-    alarm = Alarm()
-    subscription.on_due = lambda _: alarm.ring()
-    await alarm.sleep_until(deadline)
 
 
 def behind(hub: Hub) -> SourceUnavailableError:
@@ -189,5 +148,5 @@ def behind(hub: Hub) -> SourceUnavailableError:
     return SourceUnavailableError("this server has not yet synced with its own source")
 
 
-def _asked_whole(cursors: Mapping[Name, str | None]) -> Names:
+def asked_whole(cursors: Mapping[Name, str | None]) -> Names:
     return Names.of(name for name, cursor in cursors.items() if cursor is None)

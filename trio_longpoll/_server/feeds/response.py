@@ -1,15 +1,15 @@
 """The response to a listen request: the whole of a long poll, or the start of a stream."""
 
 import random
-from collections.abc import Callable
 from functools import lru_cache
 
 import trio
 
-from ..._http.exchange import Exchange as BuiltInExchange
+from ..._core.state.batch import Batch
+from ..._http.exchange import Exchange
 from ..._http.messages.heads import Headers
 from ..._wire.messages import EVENT_STREAM, JSON, STALE_HEADER
-from ..call import AnyExchange, RouteCall, showing_progress
+from ..call import RouteCall, showing_progress
 from .feed import CATCH_UP_SECONDS, Delivery, Feed, behind, ignore
 from .frames import Frame, frame_nowait, make_frame
 
@@ -52,46 +52,29 @@ class BatchResponse:
     async def send_json(self, delivery: Delivery) -> None:
         """Send a batch as the whole of the response."""
         exchange = self._call.exchange
-        parts = (await self._frame(delivery)).as_json(delivery.fields)
+        batch, fields = delivery
+        parts = (await self._frame(batch)).as_json(fields)
         if exchange.started:
             exchange.write(*parts, b"\n")
             await exchange.finish()
         else:
             await exchange.respond(200, self._head(), *parts, b"\n")
 
-    def send_json_nowait(self, delivery: Delivery) -> bool:
-        """Like ``send_json``, for a short batch on the built-in server. Return whether it was."""
-        exchange = self._call.exchange
-        if not isinstance(exchange, BuiltInExchange) or exchange.started:
-            return False
-        if (frame := frame_nowait(delivery.batch)) is None or not frame.is_small:
-            return False
-        exchange.answer(200, self._head(), b"".join((*frame.as_json(delivery.fields), b"\n")))
-        return True
-
-    def after_others(
-        self, step: Callable[[], object], under_asgi: Callable[[], object] | None = None
-    ) -> None:
-        """Have the built-in server run a step, after those that are due already."""
-        if isinstance(exchange := self._call.exchange, BuiltInExchange):
-            exchange.connection.wire.reactor.soon(step)
-        else:
-            (under_asgi or step)()
-
     async def send_event(self, delivery: Delivery) -> None:
         """Send a batch as the first event of a stream."""
         exchange = self._call.exchange
-        parts = (await self._frame(delivery)).as_event(delivery.fields)
+        batch, fields = delivery
+        parts = (await self._frame(batch)).as_event(fields)
         if not exchange.started:
             exchange.start(200, self._head(), until_close=True)
         exchange.write(retry_line(), *parts)
         await exchange.flush()
 
-    async def _frame(self, delivery: Delivery) -> Frame:
-        if (frame := frame_nowait(delivery.batch)) is not None:
+    async def _frame(self, batch: Batch) -> Frame:
+        if (frame := frame_nowait(batch)) is not None:
             return frame
         async with showing_progress(self._send_filler, PROGRESS_INTERVAL):
-            return await make_frame(delivery.batch)
+            return await make_frame(batch)
 
     async def _send_filler(self) -> None:
         exchange, is_poll = self._call.exchange, self._feed.is_poll
@@ -104,6 +87,98 @@ class BatchResponse:
         kind = ((b"content-type", JSON),) if self._feed.is_poll else STREAM_HEADERS
         stale = () if self._feed.hub.freshness.reason is None else STALE_HEADERS
         return (*kind, *self._call.response_headers, *self._headers, *stale)
+
+
+class Poll(BatchResponse):
+    """A long poll, from its first batch to its answer.
+
+    A waiting poll keeps its request's task. Waking that task, and cleaning up after the request,
+    cost several times as much as sending the answer. So on the built-in server the reactor first
+    answers all the polls that are due, and only then wakes their tasks.
+    """
+
+    __slots__ = ("_answer", "_error", "_is_sent", "_waiting")
+
+    def __init__(self, call: RouteCall, feed: Feed, headers: Headers) -> None:
+        super().__init__(call, feed, headers)
+        self._answer: Delivery | None = None
+        #: Set only while the poll's task waits and the reactor may answer. Cancelling wakes it.
+        self._waiting: trio.CancelScope | None = None
+        #: What has come of the reactor's attempt to answer.
+        self._is_sent = False
+        self._error: Exception | None = None
+
+    async def run(self, wait: float) -> None:
+        """Answer with the first batch that has news, or with an empty one after ``wait``."""
+        call, feed = self._call, self._feed
+        batch, fields = first = await self.catch_up()
+        # The server may have become stale, or current, between two polls. A caller says in a header
+        # what it last heard, and is answered at once if that is no longer true.
+        misled = call.header(STALE_HEADER) == ("false" if "stale" in fields else "true")
+        news = batch.changed or batch.removed or batch.reset or batch.complete or misled
+        if news or not wait or call.exchange.started:
+            feed.is_answered = True
+            await self.send_json(first)
+            return
+        # Polls that began together must not keep ending together.
+        deadline = trio.current_time() + wait * (1 - random.random() / 16)
+        while self._answer is None:
+            if (delivery := feed.take()) is not None:
+                self._accept(delivery)
+            elif trio.current_time() < deadline:
+                await self._wait(deadline)
+            else:
+                feed.force_batch()
+                self._accept(await self.catch_up())
+        if not self._is_sent:
+            await self.send_json(self._answer)
+
+    def _accept(self, delivery: Delivery) -> None:
+        """Keep a batch as the answer, unless a round waits for it: then the poll goes on."""
+        feed = self._feed
+        if feed.answer is None:
+            feed.is_answered = True
+            self._answer = delivery
+        else:
+            feed.answer.send_nowait(delivery)
+            feed.answer = None
+
+    async def _wait(self, deadline: float) -> None:
+        """Wait until the poll is due or has been answered, or until the deadline."""
+        exchange, subscription = self._call.exchange, self._feed.subscription
+        self._waiting = scope = trio.CancelScope(deadline=deadline)
+        if isinstance(exchange, Exchange):
+            reactor = exchange.connection.wire.reactor
+            subscription.on_due = lambda _: reactor.soon(self._answer_nowait, exchange)
+        else:
+            subscription.on_due = lambda _: scope.cancel()
+        try:
+            with scope:
+                await exchange.wait_gone()
+                if not self._is_sent:
+                    raise trio.BrokenResourceError("the caller has gone")
+        finally:
+            self._waiting, subscription.on_due = None, ignore
+        if self._error is not None:
+            raise self._error
+
+    def _answer_nowait(self, exchange: Exchange) -> None:
+        """Take the answer, send it if it is short, and leave the rest to the poll's task."""
+        if self._waiting is None:
+            return
+        try:
+            if (delivery := self._feed.take()) is not None:
+                self._accept(delivery)
+            if self._answer is None:
+                return
+            batch, fields = self._answer
+            if not exchange.started and (frame := frame_nowait(batch)) and frame.is_small:
+                exchange.answer(200, self._head(), b"".join((*frame.as_json(fields), b"\n")))
+                self._is_sent = True
+        except Exception as error:
+            self._error = error
+        exchange.connection.wire.reactor.soon(self._waiting.cancel)
+        self._waiting = None
 
 
 def retry_line() -> bytes:
@@ -133,90 +208,3 @@ async def send_empty_stream(call: RouteCall, reason: str) -> None:
     comment = f": unavailable: {' '.join(reason.split())}\n\n".encode(errors="replace")
     headers = (*STREAM_HEADERS, *call.response_headers)
     await call.exchange.respond(200, headers, retry_line(), comment)
-
-
-class Poll:
-    """One wait of a long poll, and what has come of it."""
-
-    __slots__ = ("_answer", "_feed", "delivery", "error", "is_over", "is_sent", "scope")
-
-    def __init__(self, feed: Feed, answer: BatchResponse, deadline: float) -> None:
-        self._feed = feed
-        self._answer = answer
-        #: Cancelling it wakes the poll's task.
-        self.scope = trio.CancelScope(deadline=deadline)
-        #: Whether that task has stopped waiting. From then on, no other may serve the poll.
-        self.is_over = False
-        #: The batch that answers the poll, once it has been taken.
-        self.delivery: Delivery | None = None
-        self.is_sent = False
-        #: What went wrong while another task served the poll, for its own task to raise.
-        self.error: Exception | None = None
-
-    def take(self) -> None:
-        """Take the batch that is due, if there is one."""
-        if (batch := self._feed.take()) is not None:
-            self.accept(Delivery(batch, self._feed.fields_for(batch)))
-
-    def accept(self, delivery: Delivery) -> None:
-        """Keep a batch as the answer, unless a round waits for it: then the poll goes on."""
-        feed = self._feed
-        if feed.answer is None:
-            feed.is_answered = True
-            self.delivery = delivery
-        else:
-            feed.answer.send_nowait(delivery)
-            feed.answer = None
-
-    def serve(self) -> None:
-        """Answer the poll as far as needs no waiting, and wake its task if that must now go on."""
-        if self.is_over:
-            return
-        try:
-            self.take()
-            if self.delivery is None:
-                return
-            self.is_sent = self._answer.send_json_nowait(self.delivery)
-        except Exception as error:
-            self.error = error
-        self.is_over = True
-        self._answer.after_others(self.scope.cancel)
-
-
-async def wait_and_answer(
-    exchange: AnyExchange,
-    feed: Feed,
-    answer: BatchResponse,
-    wait: float,
-) -> None:
-    """Answer with the next batch, or with an empty one once ``wait`` seconds have passed."""
-    # Polls that began together must not keep ending together.
-    deadline = trio.current_time() + wait * (1 - random.random() / 16)
-    while True:
-        poll = Poll(feed, answer, deadline)
-        poll.take()
-        if poll.delivery is None and trio.current_time() < deadline:
-            await _wait(exchange, feed, answer, poll)
-        elif poll.delivery is None:
-            feed.force_batch()
-            poll.accept(await answer.catch_up())
-        if poll.is_sent:
-            return None
-        if poll.delivery is not None:
-            return await answer.send_json(poll.delivery)
-
-
-async def _wait(exchange: AnyExchange, feed: Feed, answer: BatchResponse, poll: Poll) -> None:
-    """Wait until the poll is due or has been served, or until its deadline."""
-    subscription = feed.subscription
-    subscription.on_due = lambda _: answer.after_others(poll.serve, poll.scope.cancel)
-    try:
-        with poll.scope:
-            await exchange.wait_gone()
-            if not poll.is_sent:
-                raise trio.BrokenResourceError("the caller has gone")
-    finally:
-        poll.is_over = True
-        subscription.on_due = ignore
-    if poll.error is not None:
-        raise poll.error

@@ -10,8 +10,7 @@ subscription has pending, so a slow caller costs little and delays no one.
 
 import logging
 import math
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import Mapping
 
 import trio
 
@@ -20,11 +19,10 @@ from ..._core.state.batch import Batch
 from ..._core.tasks.nursery import open_hidden_nursery
 from ..._core.tasks.timers import Deadline
 from ..._http.exchange import Exchange
-from ..._http.sockets.network import current_network
 from ..._wire import events
 from ..._wire.messages import SILENT_HEARTBEATS
 from ..call import AnyExchange
-from .feed import Feed, Feeds
+from .feed import Feed
 from .frames import Frame, frame_nowait, make_frame
 
 logger = logging.getLogger("trio_longpoll.server")
@@ -33,76 +31,27 @@ logger = logging.getLogger("trio_longpoll.server")
 #: wakes, however many streams there are.
 HEARTBEAT_SLACK = 1 / 16
 
-#: How long streams get to take their last bytes once the server stops.
-GRACE_SECONDS = 1.0
-
-
-class EventStreams:
-    """All the streams of one server."""
-
-    def __init__(self, heartbeat: float) -> None:
-        self.feeds = Feeds()
-        self.heartbeat = heartbeat
-        self.open: set[Stream] = set()
-        #: By the id of a large batch: the streams that wait for its frame, with their own fields.
-        self._awaiting_frame: dict[int, list[tuple[Stream, Mapping[str, object]]]] = {}
-        self._stopping = False
-        # Shielded, so that a cancelled server still says goodbye.
-        self._scope = trio.CancelScope(shield=True)
-        self._nursery: trio.Nursery
-
-    @asynccontextmanager
-    async def running(self) -> AsyncIterator[None]:
-        """After the block, streams whose subscriptions are closed may finish."""
-        async with open_hidden_nursery() as nursery:
-            nursery.start_soon(self._run, name="streams")
-            try:
-                yield
-            finally:
-                self._stopping = True
-                self._scope.deadline = trio.current_time() + GRACE_SECONDS
-                self.stop_if_done()
-
-    def stop_if_done(self) -> None:
-        if self._stopping and not self.open:
-            self._scope.cancel()
-
-    def await_frame(self, stream: "Stream", batch: Batch, fields: Mapping[str, object]) -> None:
-        if id(batch) not in self._awaiting_frame:
-            self._awaiting_frame[id(batch)] = []
-            self._nursery.start_soon(self._make_frame, batch, name="encode a large batch")
-        self._awaiting_frame[id(batch)].append((stream, fields))
-
-    async def _run(self) -> None:
-        try:
-            with self._scope:
-                async with trio.open_nursery() as self._nursery:
-                    await current_network.get().reactor().run()
-        finally:
-            for stream in list(self.open):
-                stream.close()
-
-    async def _make_frame(self, batch: Batch) -> None:
-        waiting = self._awaiting_frame[id(batch)]
-        try:
-            frame = await make_frame(batch)
-            for stream, fields in waiting:
-                stream.wire.reactor.soon(stream.send, frame, fields)
-        except Exception:
-            logger.exception("failed to encode a batch, so its %d streams end", len(waiting))
-            for stream, _ in waiting:
-                stream.close()
-        finally:
-            del self._awaiting_frame[id(batch)]
+#: By the id of a large batch: a server's streams that wait for its frame, with their own fields.
+AwaitingFrame = dict[int, list[tuple["Stream", Mapping[str, object]]]]
 
 
 class Stream:
-    """Takes over a response that has been sent its first batch, and closes its feed in the end."""
+    """Takes over a response that has been sent its first batch, and closes its feed in the end.
 
-    __slots__ = ("_batch", "_feed", "_heartbeat", "_is_encoding", "_silent_at", "_streams", "wire")
+    The server counts it among its connections, so it gets their grace when the server stops.
+    """
 
-    def __init__(self, streams: EventStreams, exchange: Exchange, feed: Feed) -> None:
-        self._streams, self._feed = streams, feed
+    __slots__ = (
+        *("_awaiting_frame", "_batch", "_feed", "_heartbeat", "_interval", "_is_encoding"),
+        *("_server", "_silent_at", "wire"),
+    )
+
+    def __init__(
+        self, exchange: Exchange, feed: Feed, heartbeat: float, awaiting_frame: AwaitingFrame
+    ) -> None:
+        self._feed, self._interval, self._awaiting_frame = feed, heartbeat, awaiting_frame
+        self._server = exchange.connection.server
+        self._server.machines.add(self)
         self.wire, _ = exchange.connection.take_over(self)
         #: The batch that is being sent. While it lives, others that are due it share its bytes.
         self._batch: Batch | None = None
@@ -111,7 +60,6 @@ class Stream:
         self._silent_at = math.inf
         self._heartbeat = Deadline(self.wire.reactor.timers, self._beat)
         self._set_heartbeat()
-        streams.open.add(self)
         feed.subscription.on_due = self._note_due
         self._note_due()
 
@@ -128,13 +76,17 @@ class Stream:
             if not wire.can_write or feed.subscription.error is not None:
                 wire.write(events.SHUTDOWN)
                 self.close()
-            elif (batch := feed.take()) is not None:
-                self._batch, fields = batch, feed.fields_for(batch)
+            elif (delivery := feed.take()) is not None:
+                batch, fields = delivery
+                self._batch = batch
                 if (frame := frame_nowait(batch)) is not None:
                     self.send(frame, fields)
                 else:
                     self._is_encoding = True
-                    self._streams.await_frame(self, batch, fields)
+                    waiting = self._awaiting_frame.setdefault(id(batch), [])
+                    if not waiting:
+                        self._server.start_soon(_send_large, batch, self._awaiting_frame)
+                    waiting.append((self, fields))
         except Exception:
             logger.exception("a stream has failed, and is closed")
             self.close()
@@ -150,15 +102,14 @@ class Stream:
 
     def received(self, data: bytes) -> None:
         """Whatever a caller sends on a stream is a ping."""
-        self._silent_at = self.wire.reactor.now + SILENT_HEARTBEATS * self._streams.heartbeat
+        self._silent_at = self.wire.reactor.now + SILENT_HEARTBEATS * self._interval
 
     def close(self, reason: str = "") -> None:
         self.wire.close(cleanly=True)
-        if self in self._streams.open:
-            self._streams.open.remove(self)
+        if self in self._server.machines:
             self._heartbeat.close()
-            self._streams.feeds.close(self._feed)
-            self._streams.stop_if_done()
+            self._feed.close()
+            self._server.forget(self)
 
     ended = broke = close
 
@@ -171,9 +122,24 @@ class Stream:
         self._set_heartbeat()
 
     def _set_heartbeat(self) -> None:
-        step = HEARTBEAT_SLACK * self._streams.heartbeat
-        due = self.wire.reactor.clock() + self._streams.heartbeat + step / 2
+        step = HEARTBEAT_SLACK * self._interval
+        due = self.wire.reactor.clock() + self._interval + step / 2
         self._heartbeat.set(min(due - due % step, self._silent_at))
+
+
+async def _send_large(batch: Batch, awaiting_frame: AwaitingFrame) -> None:
+    """Encode a batch in slices, once, and send it to all the streams that wait for it."""
+    waiting = awaiting_frame[id(batch)]
+    try:
+        frame = await make_frame(batch)
+        for stream, fields in waiting:
+            stream.wire.reactor.soon(stream.send, frame, fields)
+    except Exception:
+        logger.exception("failed to encode a batch, so its %d streams end", len(waiting))
+        for stream, _ in waiting:
+            stream.close()
+    finally:
+        del awaiting_frame[id(batch)]
 
 
 async def run_attached(exchange: AnyExchange, feed: Feed, heartbeat: float) -> None:

@@ -1,41 +1,41 @@
 """The routes that wait for change: long polls, event streams, and changes to what they watch."""
 
 import math
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Hashable, Iterator, Mapping
 from itertools import islice
 
 import trio
 
 from ..._core.backend import Backend
 from ..._core.errors import SourceUnavailableError
-from ..._core.listening.topics import Name, names_of
+from ..._core.listening.topics import Name, iter_names
 from ..._core.state.batch import Batch
 from ..._core.tasks.slices import SLICE, in_slices, take_turn
-from ..._http.exchange import Exchange as BuiltInExchange
+from ..._http.exchange import Exchange
 from ..._http.messages.heads import Headers
 from ..._http.messages.refusal import Refusal
 from ..._wire.limits import past_limit
 from ..._wire.messages import (
     HEARTBEAT_HEADER,
     PING_OFFER,
-    STALE_HEADER,
     Cursors,
     FeedChange,
     ListenRequest,
+    Names,
 )
 from ..call import RouteCall
-from ..feeds.feed import CATCH_UP_SECONDS, Delivery, Feed, Feeds, behind, ignore, wait_due
+from ..feeds.feed import CATCH_UP_SECONDS, Delivery, Feed, asked_whole, behind, ignore
 from ..feeds.frames import frame_nowait
-from ..feeds.response import BatchResponse, asks_for_stream, wait_and_answer
-from ..feeds.streams import EventStreams, Stream, run_attached
+from ..feeds.response import BatchResponse, Poll, asks_for_stream
+from ..feeds.streams import AwaitingFrame, Stream, run_attached
 
 LONGEST_WAIT = 600.0
 
 
 class Listening:
-    """Opens and changes feeds. Given ``streams``, it hands each stream to them once started."""
+    """Opens and changes the feeds of one server, and ends them when it stops."""
 
-    def __init__(self, backend: Backend, heartbeat: float, streams: EventStreams | None) -> None:
+    def __init__(self, backend: Backend, heartbeat: float) -> None:
         self.closed = False
         self._backend = backend
         self._hub = backend.hub
@@ -44,10 +44,9 @@ class Listening:
         # the last saves making it anew for each of many callers that connect in a row.
         self._last_first_batch: Batch | None = None
         self._heartbeat = heartbeat
-        self._streams = streams
-        self._feeds = Feeds() if streams is None else streams.feeds
-        self._poll_headers: Headers = ((HEARTBEAT_HEADER, b"%g" % heartbeat),)
-        self._stream_headers = (*self._poll_headers, *([PING_OFFER] if streams else []))
+        self._feeds: dict[Hashable, Feed] = {}
+        self._awaiting_frame: AwaitingFrame = {}
+        self._headers: Headers = ((HEARTBEAT_HEADER, b"%g" % heartbeat),)
 
     def open(self) -> None:
         self._stale = self._hub.freshness.reason is not None
@@ -58,12 +57,12 @@ class Listening:
         self.closed = True
         if self._announce_freshness in self._hub.freshness.observers:
             self._hub.freshness.observers.remove(self._announce_freshness)
-        for feed in self._feeds:
+        for feed in self._feeds.values():
             feed.subscription.close(shutting_down())
 
     def end_feeds_of(self, token_digests: Container[bytes]) -> None:
         """End the polls and streams of some tokens. Callers that come back are checked anew."""
-        for feed in self._feeds:
+        for feed in self._feeds.values():
             if feed.token_digest in token_digests:
                 feed.subscription.close(SourceUnavailableError("the token's access has changed"))
 
@@ -75,26 +74,22 @@ class Listening:
 
     async def change_feed(self, call: RouteCall) -> None:
         change = await call.read(FeedChange)
+        added, discarded = change.add or Cursors(), change.discard or Names()
+        await call.check_keys(added.keys, added.prefixes)
         add: dict[Name, str | None] = {}
+        async for cursors in in_slices(_cursors_of(added)):
+            add.update(cursors)
         discard: list[Name] = []
-        if change.add:
-            await call.check_keys(change.add.keys, change.add.prefixes)
-            async for cursors in in_slices(_cursors_of(change.add)):
-                add.update(cursors)
-        if change.discard:
-            async for keys in in_slices(change.discard.keys):
-                discard += names_of(keys, ())
-            discard += names_of((), change.discard.prefixes)
+        async for names in in_slices(iter_names(discarded.keys, discarded.prefixes)):
+            discard += names
         call.release()
-        feed_key = call.caller.feed_key(call.tail)
-        feed = self._feeds.named(feed_key)
-        if change.after is not None and feed:
+        key = (call.caller.digest, call.tail)
+        if change.after is not None and key in self._feeds:
             # Waiting here rather than on the feed keeps its other keys flowing.
             await self._wait_for(change.after)
-        if change.add:
-            await call.caller.check_read(change.add.keys, change.add.prefixes)
+        await call.caller.check_read(added.keys, added.prefixes)
 
-        feed = self._feeds.named(feed_key)
+        feed = self._feeds.get(key)
         if feed is None:
             raise _no_feed()
         if feed.in_round or feed.is_answered:
@@ -122,8 +117,7 @@ class Listening:
         await call.check_keys(request.keys, request.prefixes)
         # No checkpoint may come between this and the opening of the feed: a change of the grant
         # must either be seen here, or find the feed and end it.
-        if call.caller.digest is not None:
-            await call.caller.check_read(request.keys, request.prefixes)
+        await call.caller.check_read(request.keys, request.prefixes)
         last_event_id = call.header(b"last-event-id")
         holds_keys = holds_keys and not last_event_id
         cursors = _cursors_of(request, last_event_id)
@@ -137,12 +131,12 @@ class Listening:
             del request  # The wait may be long, and the request large.
             call.release()
             if feed.is_poll:
-                await self._poll(call, feed, wait)
+                await Poll(call, feed, self._headers).run(wait)
             else:
                 handed_over = await self._stream(call, feed)
         finally:
             if not handed_over:
-                self._feeds.close(feed)
+                feed.close()
 
     def _open_feed(
         self,
@@ -153,77 +147,54 @@ class Listening:
     ) -> Feed:
         if not cursors and request.feed is None:
             raise Refusal(400, "name a key or a prefix to listen to; the empty prefix is every key")
-        feed_key = call.caller.feed_key(request.feed)
-        if self._feeds.named(feed_key):
+        digest = call.caller.digest
+        if (digest, request.feed) in self._feeds:
             raise Refusal(409, "a feed of this name is open; pick a new one for each request")
         if self.closed:
             raise shutting_down()
         subscription = self._backend.subscribe(
             cursors, ignore, holds_keys=holds_keys, after=request.after, remote=True
         )
-        feed = Feed(
-            self._hub,
-            subscription,
-            cursors,
-            name=feed_key,
-            token_digest=call.caller.digest,
-            history=request.history,
-            is_poll=not asks_for_stream(call),
-        )
-        self._feeds.add(feed)
+        is_poll = not asks_for_stream(call)
+        added = asked_whole(cursors) if request.history else None
+        feed = Feed(self._hub, subscription, self._feeds, digest, request.feed, is_poll, added)
+        self._feeds[feed.key] = feed
         return feed
-
-    async def _poll(self, call: RouteCall, feed: Feed, wait: float) -> None:
-        answer = BatchResponse(call, feed, self._poll_headers)
-        first = await answer.catch_up()
-        batch = first.batch
-        # The server may have become stale, or current, between two polls. A caller says in a header
-        # what it last heard, and is answered at once if that is no longer true.
-        misled = call.header(STALE_HEADER) == ("false" if "stale" in first.fields else "true")
-        news = batch.changed or batch.removed or batch.reset or batch.complete or misled
-        if wait and not news and not call.exchange.started:
-            await wait_and_answer(call.exchange, feed, answer, wait)
-        else:
-            feed.is_answered = True
-            await answer.send_json(first)
 
     async def _stream(self, call: RouteCall, feed: Feed) -> bool:
         """Start a stream. Return whether it goes on without this task."""
         exchange = call.exchange
-        answer = BatchResponse(call, feed, self._stream_headers)
-        first = await answer.catch_up()
-        if (frame := frame_nowait(first.batch)) is not None and frame.is_small:
-            self._last_first_batch = first.batch
-        await answer.send_event(first)
-        del first, frame
+        offer = [PING_OFFER] if isinstance(exchange, Exchange) else []
+        answer = BatchResponse(call, feed, (*self._headers, *offer))
+        batch, fields = await answer.catch_up()
+        if (frame := frame_nowait(batch)) is not None and frame.is_small:
+            self._last_first_batch = batch
+        await answer.send_event((batch, fields))
+        del batch, fields, frame
         if exchange.method == "HEAD":
             await exchange.finish()
-        elif self._streams is None or self.closed or not isinstance(exchange, BuiltInExchange):
-            await run_attached(exchange, feed, self._heartbeat)
-        else:
-            Stream(self._streams, exchange, feed)
+        elif isinstance(exchange, Exchange):
+            Stream(exchange, feed, self._heartbeat, self._awaiting_frame)
             return True
+        else:
+            await run_attached(exchange, feed, self._heartbeat)
         return False
 
     async def _wait_for(self, snapshot_id: str) -> None:
-        subscription = self._backend.subscribe({}, ignore, after=snapshot_id, remote=True)
-        deadline = trio.current_time() + CATCH_UP_SECONDS
-        try:
-            while subscription.take() is None:
-                if trio.current_time() < deadline:
-                    await wait_due(subscription, deadline)
-                elif self._hub.committing is not None:
-                    await self._hub.settled()
-                else:
+        """Wait until the source has reached a snapshot, for longer if it is busy with a commit."""
+        with self._backend.listen((), after=snapshot_id, remote=True) as listener:
+            while True:
+                with trio.move_on_after(CATCH_UP_SECONDS):
+                    await listener.receive()
+                    return
+                if self._hub.committing is None:
                     raise behind(self._hub)
-        finally:
-            subscription.close()
 
     def _announce_freshness(self) -> None:
         stale = self._hub.freshness.reason is not None
         if stale != self._stale:  # A new reason, as at each retry, is not worth a batch to all.
             self._stale = stale
-            for feed in self._feeds:
+            for feed in self._feeds.values():
                 feed.force_batch()
 
 

@@ -1,16 +1,17 @@
-"""The route that gives the status of every service, as far as its caller may read it."""
+"""The routes for operators: health, metrics, the live page, and the status of every service."""
 
 import math
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Mapping
 
 import attrs
-import msgspec
 import trio
 
 from ..._core.backend import Backend
+from ..._core.publish import JSONValues
+from ..._core.source import Source
 from ..._core.state.batch import Update
 from ..._core.tasks.slices import Steps, run_sliced, slices_of
+from ..._http.messages.refusal import Refusal
 from ..._routing.operating.reports import Ages
 from ..._routing.operating.status import (
     NO_REPORTS,
@@ -24,7 +25,9 @@ from ..._wire.messages import JSON
 from ..._wire.values import encode, json_of
 from ..access.grants import Scope
 from ..call import RouteCall
+from ..page import build_page
 from ..page.watch import names_to_watch
+from .listening import Listening
 
 #: For how long a status is served again. Routers report no more often than this.
 REUSE_SECONDS = 1.0
@@ -32,6 +35,52 @@ REUSE_SECONDS = 1.0
 #: A status that takes more JSON than this, read and made, is reused for longer in proportion. So
 #: the share of its time that a server spends on making them is bounded, however large the fleet.
 BYTES_A_SECOND = 1_000_000
+
+
+async def page(call: RouteCall) -> None:
+    document, headers = build_page()
+    await call.respond(200, b"text/html; charset=utf-8", document, headers=headers)
+
+
+async def statistics(source: Source, call: RouteCall) -> None:
+    await call.reply(attrs.asdict(source.statistics()))
+
+
+async def metrics(source: Source, call: RouteCall) -> None:
+    try:
+        from .. import metrics
+    except ModuleNotFoundError:
+        detail = "metrics need prometheus-client: pip install 'trio-longpoll[prometheus]'"
+        raise Refusal(501, detail) from None
+    await call.respond(200, metrics.CONTENT_TYPE, metrics.render(source))
+
+
+async def health(call: RouteCall) -> None:
+    _check_health(call)
+    await call.reply({"status": "ok"})
+
+
+async def readiness(listening: Listening, call: RouteCall) -> None:
+    _check_health(call)
+    if listening.closed:
+        raise Refusal(503, "this server is shutting down")
+    freshness = call.backend.hub.freshness
+    if freshness.reason is not None:
+        # This route needs no token, and the reason may name other machines.
+        raise Refusal(
+            503,
+            f"for {freshness.seconds():.0f} s this server has been cut off from its own "
+            "source, so its state may be stale; /v1/statistics has the reason",
+        )
+    await call.reply({"status": "ok"})
+
+
+def _check_health(call: RouteCall) -> None:
+    hub = call.backend.hub
+    if hub.guard.closed or hub.failure is not None:
+        raise Refusal(503, "this server's source is closed or has failed")
+    if not hub.changes.snapshot_id:
+        raise Refusal(503, "this server has not yet synced with its own source")
 
 
 @attrs.define(eq=False)
@@ -50,16 +99,16 @@ class _Shared:
 class Status:
     """The statuses that callers share. Only a request makes one, so an idle server is idle."""
 
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
+    def __init__(self) -> None:
         self._shared: dict[Scope, _Shared] = {}
 
     async def answer(self, call: RouteCall) -> None:
+        _check_health(call)
         grant = None
         while grant != call.caller.grant:  # It may change while the status is being made.
             grant = call.caller.grant
-            services, age = await self._services(grant.read.under(PREFIXES))
-        hub = self._backend.hub
+            services, age = await self._services(call.backend, grant.read.under(PREFIXES))
+        hub = call.backend.hub
         rest = {
             "age": round(age, 1),
             "stale_seconds": None if hub.freshness.reason is None else hub.freshness.seconds(),
@@ -70,7 +119,7 @@ class Status:
         }
         await call.respond(200, JSON, b'{"services":', services, b",%b\n" % encode(rest)[1:])
 
-    async def _services(self, scope: Scope) -> tuple[bytes, float]:
+    async def _services(self, backend: Backend, scope: Scope) -> tuple[bytes, float]:
         """Their JSON, and how many seconds ago it was made."""
         if not scope:
             return b"[]", 0
@@ -79,7 +128,7 @@ class Status:
         async with shared.making:
             if trio.current_time() >= shared.good_until:
                 made_at = trio.current_time()
-                updates = (await self._backend.get(scope.names())).changed
+                updates = (await backend.get(scope.names())).changed
                 size = await run_sliced(_renew(shared, updates, scope))
                 shared.good_until = trio.current_time() + max(REUSE_SECONDS, size / BYTES_A_SECOND)
                 shared.made_at = made_at
@@ -100,22 +149,18 @@ class Status:
 def _renew(shared: _Shared, updates: Mapping[str, Update], readable: Scope) -> Steps[int]:
     """Make the status anew, unless it cannot have changed. Return the bytes read and made."""
     ids: dict[str, str] = {}
-    size = 0
+    encoded: dict[str, bytes] = {}
     for part in slices_of(updates.items()):
         ids |= {key: update.snapshot_id for key, update in part}
-        size += sum(len(json_of(key, update)) for key, update in part)
+        encoded |= {key: json_of(key, update) for key, update in part}
         yield
     if ids == shared.made_from and not shared.ages.seen:  # A report may have become late.
         return 0
     parts = []
-    for status in (yield from status_steps(_DecodedValues(updates), ages=shared.ages)):
+    for status in (yield from status_steps(JSONValues(encoded), ages=shared.ages)):
         # What is hidden from the caller must not pass for missing.
-        service = status.service
-        records, settings, reports = (
-            f"{RECORDS}{service}/",
-            SETTINGS + service,
-            f"{REPORTS}{service}/",
-        )
+        records, reports = f"{RECORDS}{status.service}/", f"{REPORTS}{status.service}/"
+        settings = SETTINGS + status.service
         seen = {
             records: readable.has_prefix(records),
             settings: readable.has_key(settings),
@@ -127,23 +172,4 @@ def _renew(shared: _Shared, updates: Mapping[str, Update], readable: Scope) -> S
         parts.append(encode(status))
         yield
     shared.made_from, shared.json = ids, b"[%b]" % b",".join(parts)
-    return size + len(shared.json)
-
-
-@attrs.frozen(eq=False)
-class _DecodedValues(Mapping[str, Any]):
-    """Values as a client would get them. Each is decoded when it is read, and is not kept."""
-
-    updates: Mapping[str, Update]
-
-    def __len__(self) -> int:
-        return len(self.updates)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.updates)
-
-    def __contains__(self, key: object) -> bool:
-        return key in self.updates
-
-    def __getitem__(self, key: str) -> Any:
-        return msgspec.json.decode(json_of(key, self.updates[key]))
+    return sum(map(len, encoded.values())) + len(shared.json)

@@ -23,7 +23,6 @@ from . import _follow
 from ._bridge import handles
 from ._bridge.blocks import AsyncioBlock
 from ._bridge.handles import ChunkT, RequestT, ResponseT, opener, unwrap
-from ._bridge.jobs import deadline_after, on_trio_clock, run_briefly
 from ._bridge.mailboxes import BatchMailbox
 from ._bridge.options import (
     CallOptions,
@@ -36,7 +35,7 @@ from ._bridge.options import (
     ValueOptions,
     ViewOptions,
 )
-from ._bridge.portal import Portal
+from ._bridge.portal import Portal, deadline_after, on_trio_clock, run_briefly
 from ._client import client
 from ._core.arguments import check_number, check_prefixes
 from ._core.history import History

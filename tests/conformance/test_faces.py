@@ -10,7 +10,7 @@ from tests.conformance.suite import JSONConformance, Quota, started
 from tests.support.batches import values
 from trio_longpoll import open_host, open_server
 from trio_longpoll._bridge.handles import unwrap
-from trio_longpoll._bridge.jobs import Job
+from trio_longpoll._bridge.portal import Job
 from trio_longpoll._core.source import backend_of
 
 

@@ -126,7 +126,7 @@ FAULTS = [
     ),
     Fault(
         "leave the call of a cancelled asyncio task running",
-        "_bridge/jobs.py",
+        "_bridge/portal.py",
         "            self._request_cancel()\n            await self.ended.future()\n",
         "",
         "tests/bridge/test_aio.py -k cancelling_a_task",

@@ -20,8 +20,7 @@ from .._core.tasks.nursery import raise_together
 from .._routing.tasks.nesting import latest_call
 from ..transports._deadlines import deadline_is_for_opening
 from .forks import Reopener
-from .jobs import Job, check_may_await, check_may_block, deadline_after, work
-from .portal import Flag, Portal
+from .portal import Flag, Job, Portal, check_may_await, check_may_block, deadline_after, work
 
 logger = logging.getLogger("trio_longpoll")
 

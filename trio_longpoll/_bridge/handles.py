@@ -22,9 +22,8 @@ from .._routing.statistics import RouterStatistics
 from .._routing.tasks.pending import PendingCall
 from .._routing.tasks.streams import Chunks
 from .forks import Reopener
-from .jobs import CallTimeoutError, Job, deadline_after, run_briefly
 from .mailboxes import BatchMailbox, Mailbox
-from .portal import Portal
+from .portal import CallTimeoutError, Job, Portal, deadline_after, run_briefly
 
 T = TypeVar("T")
 InnerT = TypeVar("InnerT")

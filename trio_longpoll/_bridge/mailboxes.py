@@ -17,8 +17,7 @@ import trio
 from .._core.arguments import check_keys, check_prefixes
 from .._core.listening.listener import Listener
 from .._core.state.batch import Batch
-from .jobs import run_briefly
-from .portal import Portal
+from .portal import Portal, run_briefly
 
 T = TypeVar("T")
 

@@ -22,7 +22,7 @@ import trio
 from . import _follow
 from ._bridge import handles
 from ._bridge.blocks import AsyncioBlock
-from ._bridge.handles import ChunkT, RequestT, ResponseT, opener, unwrap
+from ._bridge.handles import opener, unwrap
 from ._bridge.mailboxes import BatchMailbox
 from ._bridge.options import (
     CallOptions,
@@ -45,6 +45,7 @@ from ._routing import opening
 from ._routing.calls.call import Where
 from ._routing.discovery import discovering, registration
 from ._routing.replica import Replica
+from ._routing.router import ChunkT, RequestT, ResponseT
 from ._routing.settings import RouterOptions
 from ._routing.transport import StreamingTransport, Transport
 

@@ -31,10 +31,11 @@ from . import aio
 from ._bridge import handles
 from ._bridge.blocks import BlockingBlock
 from ._bridge.forks import Reopener
-from ._bridge.handles import Blocking, ChunkT, Handle, RequestT, ResponseT, let_reopen
+from ._bridge.handles import Blocking, Handle, let_reopen
 from ._bridge.options import ValueOptions
 from ._core.state.batch import Batch
 from ._routing.replica import Replica
+from ._routing.router import ChunkT, RequestT, ResponseT
 from ._routing.settings import RouterOptions
 from ._routing.transport import StreamingTransport, Transport
 

@@ -10,7 +10,6 @@ import logging
 import math
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
-from functools import partial
 from types import TracebackType
 from typing import Any, TypeVar
 
@@ -20,7 +19,7 @@ from .._core.tasks.nursery import raise_together
 from .._routing.tasks.nesting import latest_call
 from ..transports._deadlines import deadline_is_for_opening
 from .forks import Reopener
-from .portal import Flag, Job, Portal, check_may_await, check_may_block, deadline_after, work
+from .portal import Flag, Job, Portal, check_may_await, check_may_block, deadline_after
 
 logger = logging.getLogger("trio_longpoll")
 
@@ -66,7 +65,7 @@ class RemoteBlock(Job[T]):
     def begin(self) -> None:
         self._deadline = deadline_after(self.timeout)
         if self.root:
-            self.portal.launch(partial(work, self.portal, self), self.end)
+            self.portal.launch(self)
         else:
             self.portal.post(self.start)
 

@@ -17,7 +17,7 @@ from .._core.value import Value
 from .._routing.callbacks import check_callback
 from .._routing.discovery.registration import Registration
 from .._routing.replica import Replica
-from .._routing.router import Router
+from .._routing.router import ChunkT, RequestT, ResponseT, Router
 from .._routing.statistics import RouterStatistics
 from .._routing.tasks.pending import PendingCall
 from .._routing.tasks.streams import Chunks
@@ -27,14 +27,6 @@ from .portal import CallTimeoutError, Job, Portal, deadline_after, run_briefly
 
 T = TypeVar("T")
 InnerT = TypeVar("InnerT")
-RequestT = TypeVar("RequestT")
-ResponseT = TypeVar("ResponseT")
-if TYPE_CHECKING:
-    import typing_extensions
-
-    ChunkT = typing_extensions.TypeVar("ChunkT", default=Any)
-else:
-    ChunkT = TypeVar("ChunkT")
 
 
 class Handle(Generic[InnerT]):

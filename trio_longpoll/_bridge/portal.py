@@ -87,13 +87,11 @@ class Portal(trio.abc.Instrument):
 
     # For callers
 
-    def launch(
-        self, main: Callable[[], Awaitable[None]], fail: Callable[[BaseException], None]
-    ) -> None:
-        """Start the thread, which runs until ``main``, the client's block, has ended."""
+    def launch(self, root: "Job[Any]") -> None:
+        """Start the thread, which runs until ``root``, the client's block, has ended."""
         # A daemon, so that a client that is never closed lets the interpreter exit.
         self.thread = threading.Thread(
-            target=self._run, args=[main, fail], name="trio_longpoll", daemon=True
+            target=self._run, args=[root], name="trio_longpoll", daemon=True
         )
         self.thread.start()
 
@@ -168,16 +166,16 @@ class Portal(trio.abc.Instrument):
             if timeout > 0 or self._turns >= MOST_TURNS:
                 self._wake_waiters()
 
-    def _run(self, main: Callable[[], Awaitable[None]], fail: Callable[..., None]) -> None:
+    def _run(self, root: "Job[Any]") -> None:
         async def begin() -> None:
             self._token = trio.lowlevel.current_trio_token()
             self._run_inbox()
-            await main()
+            await _work(self, root)
 
         try:
             trio.run(begin, instruments=[self])
         except BaseException as error:  # Such as having no file descriptor left for trio's loop.
-            fail(error)
+            root.end(error)
         self._wake_waiters()
 
     def _run_inbox(self) -> None:
@@ -316,7 +314,7 @@ class Job(Generic[T]):
         elif self.portal.idle:
             self.portal.idle.pop()(self)
         else:
-            self.context.run(self.portal.nursery.start_soon, work, self.portal, self)
+            self.context.run(self.portal.nursery.start_soon, _work, self.portal, self)
 
     async def run(self, scope: trio.CancelScope) -> None:
         if self._cancelled:
@@ -340,6 +338,7 @@ class Job(Generic[T]):
         self._announce_end()
 
     def end_cancelled(self) -> None:
+        """Its scope was cancelled: by its caller, or else by its deadline."""
         timed_out = not self._cancelled
         self.end(CallTimeoutError("the call did not end within its timeout") if timed_out else None)
 
@@ -353,7 +352,7 @@ class Job(Generic[T]):
             self.end(None)
 
 
-async def work(portal: Portal, job: Job[Any] | None) -> None:
+async def _work(portal: Portal, job: Job[Any] | None) -> None:
     """Run a job on the current task, and then those that ``Job.start`` hands to it."""
     try:
         with trio.CancelScope() as scope:

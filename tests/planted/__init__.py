@@ -98,9 +98,9 @@ FAULTS = [
     ),
     Fault(
         "acknowledge a publish without storing its entry",
-        "_stores/sqlite/tables.py",
-        "if commit.records:",
-        "if len(commit.records) > 1:",
+        "_stores/sqlite/file.py",
+        "if group.records:",
+        "if len(group.records) > 1:",
         "tests/stores/sqlite/test_history.py",
     ),
     Fault(

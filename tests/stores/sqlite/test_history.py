@@ -11,7 +11,7 @@ import trio
 from tests.stores.histories import StoredHistory, check_sample
 from tests.stores.states import state_of
 from trio_longpoll import SourceUnavailableError, open_sqlite
-from trio_longpoll._stores.sqlite import file, tables
+from trio_longpoll._stores.sqlite import file
 
 HERE = Path(__file__).parent
 
@@ -95,7 +95,7 @@ async def test_forgetting_says_so_if_a_reader_keeps_the_secret_in_the_log(path, 
 
 
 async def test_old_entries_leave_the_file(path, monkeypatch):
-    monkeypatch.setattr(tables, "TRIM_COMMITS", 4)
+    monkeypatch.setattr(file, "TRIM_COMMITS", 4)
     async with open_sqlite(path, history=3) as source:
         for number in range(30):
             await source.publish({"a": number})

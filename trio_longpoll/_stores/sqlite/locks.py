@@ -22,7 +22,6 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from ..errors import StoreError
-from .failures import code_of
 
 HAS_OFD_LOCKS = sys.platform == "linux"
 
@@ -98,7 +97,7 @@ def claim(database: Path) -> Iterator[None]:
             db.execute("PRAGMA journal_mode = OFF")
             db.execute("BEGIN EXCLUSIVE")
         except sqlite3.OperationalError as error:
-            if code_of(error) != sqlite3.SQLITE_BUSY:
+            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY:
                 raise
             raise in_use from None
         yield

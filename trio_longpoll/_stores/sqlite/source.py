@@ -5,8 +5,9 @@ import os
 import secrets
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
+from functools import partial
 from pathlib import Path
-from typing import TypeVar, final
+from typing import final
 
 import attrs
 import trio
@@ -28,17 +29,13 @@ from ..._core.tasks.backoff import Backoff
 from ..._core.tasks.slices import SLICE, Steps, in_slices, run_sliced
 from ..._wire.values import encode_sliced
 from ..errors import StoreError
-from .failures import LockedError
-from .file import File
+from .file import File, LockedError
 from .group import Group
-
-T = TypeVar("T")
 
 logger = logging.getLogger("trio_longpoll.sqlite")
 
 #: A publish with more JSON than this, or with more than a slice of keys, gets a commit of its own.
 LARGE_BYTES = 1024 * 1024
-
 
 #: Adds a request to a group, and gives its snapshot id: at once, or as the result of long work.
 Join = Callable[[Group], str | Steps[str]]
@@ -73,12 +70,10 @@ class SQLiteBackend(Backend):
         self._large_is_due = False
         self._idle_writer = trio.lowlevel.ParkingLot()
         # The application's threads, which fill trio's default limiter, must not hold up the disk.
-        self._limiter = trio.CapacityLimiter(1)
+        self._in_thread = partial(trio.to_thread.run_sync, limiter=trio.CapacityLimiter(1))
 
     async def publish(self, publish: Publish) -> str:
-        values = publish.encoded
-        if values is None:
-            values = await encode_sliced(publish.updates)
+        values = publish.encoded or await encode_sliced(publish.updates)
         keys = len(values) + len(publish.remove) + len(publish.expect)
         large = keys > SLICE or sum(map(len, values.values())) > LARGE_BYTES
         return await self._request(lambda group: group.publish(publish, values), large)
@@ -132,9 +127,6 @@ class SQLiteBackend(Backend):
                 self._leases.grant(ttl, lease_id)
                 async for part in in_slices(keys):
                     self._leases.assign(part, lease_id)
-
-    async def _in_thread(self, work: Callable[[], T]) -> T:
-        return await trio.to_thread.run_sync(work, limiter=self._limiter)
 
     # Writing
 
@@ -205,15 +197,15 @@ class SQLiteBackend(Backend):
         if group.is_empty():
             return
         try:
-            await self._in_thread(lambda: self._file.write(group.commit))
+            await self._in_thread(self._file.write, group)
         except LongPollError as error:
             await self._fail(requests, error)
         else:
             await group.apply()
-            for lease_id in group.commit.ended:
+            for lease_id in group.ended:
                 self._expired.discard(lease_id)
                 self.lease_ended(lease_id)
-            if group.commit.forgotten:
+            if group.forgotten:
                 try:
                     await self._in_thread(self._file.scrub)
                 except SourceUnavailableError as error:

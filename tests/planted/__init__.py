@@ -91,7 +91,7 @@ FAULTS = [
     ),
     Fault(
         "leave expect out of etcd's transaction",
-        "_stores/etcd/writing.py",
+        "_stores/etcd/source.py",
         '{"compare": compare, ',
         '{"compare": compare[:1], ',
         "tests/stores/etcd",

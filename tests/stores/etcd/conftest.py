@@ -9,7 +9,7 @@ from tests.support.etcd import run_etcd
 from trio_longpoll import open_etcd
 from trio_longpoll._core.tasks.backoff import Backoff
 from trio_longpoll._http import failover
-from trio_longpoll._stores.etcd import feed, reading, source
+from trio_longpoll._stores.etcd import feed, source
 
 
 @pytest.fixture(scope="session")
@@ -38,7 +38,7 @@ async def proxy(etcd):
 @pytest.fixture(autouse=True)
 def patient(monkeypatch):
     """A source goes on without these when etcd is slow, and a slow machine must not decide that."""
-    monkeypatch.setattr(reading, "RECALL_SECONDS", 30)
+    monkeypatch.setattr("trio_longpoll._stores.etcd.namespace.RECALL_SECONDS", 30)
     monkeypatch.setattr(source, "ECHO_SECONDS", 30)
 
 

@@ -5,7 +5,7 @@ from tests.stores.states import first_batch, state_of, wait_for_state
 from tests.support.batches import values
 from trio_longpoll import ConflictError, open_etcd
 from trio_longpoll._core.source import backend_of
-from trio_longpoll._stores.etcd import reading
+from trio_longpoll._stores.etcd.namespace import REVISIONS_A_REPLY
 
 
 async def test_a_first_read_of_many_pages_is_at_one_revision(etcd, namespace, open_source, proxy):
@@ -90,7 +90,7 @@ async def test_removals_are_recalled_past_etcds_first_reply(open_source):
         for key in keys:
             await early.publish(remove=[key])
 
-    keys = [str(index) for index in range(reading.REVISIONS_A_REPLY + 100)]
+    keys = [str(index) for index in range(REVISIONS_A_REPLY + 100)]
     groups = [keys[start::20] for start in range(20)]
     async with open_source() as early:
         for group in groups:

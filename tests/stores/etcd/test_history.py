@@ -10,7 +10,6 @@ from tests.stores.states import state_of
 from tests.support.batches import until
 from tests.support.etcd import encoded
 from trio_longpoll import HistoryError, open_etcd
-from trio_longpoll._stores.etcd import writing
 
 
 class TestHistory(StoredHistory):
@@ -65,7 +64,7 @@ async def test_sources_that_race_for_a_key_share_one_true_history(open_source):
 async def test_an_entry_never_has_an_old_value_that_its_source_only_believed(
     etcd, namespace, open_source, monkeypatch, tries
 ):
-    monkeypatch.setattr(writing, "TRIES", tries)
+    monkeypatch.setattr("trio_longpoll._stores.etcd.source.TRIES", tries)
     async with open_source() as source:
         await source.publish({"a": 1})
         etcd.put(namespace + "a", "2")  # This blocks, so the watch has not brought it.

@@ -1,25 +1,114 @@
 """Calls to a cluster: which member to ask, when to ask again, and with what token."""
 
+import math
 import random
-from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
-from functools import partial
-from typing import TypeVar
+import ssl
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
 
+import msgspec
 import trio
 
 from ..._core.errors import AuthError, SourceUnavailableError
 from ..._http.failover import AccessLostError, Failover, Turn
-from ..._http.pool import Connection
-from .member import EtcdMember, EtcdRequest, Watch
-from .messages import EtcdReply
-from .refusals import LeaseExistsError, RefusedError, TokenError
+from ..._http.messages.endpoint import Endpoint
+from ..._http.pool import Connection, ConnectionFailedError, Pool
+from .replies import EtcdReply, LeaseExistsError, RefusedError, TokenError, parse_reply
 
 T = TypeVar("T")
-Send = Callable[[EtcdMember, Connection], Awaitable[T]]
+EtcdRequest = Mapping[str, Any]
 
-#: Each takes a connection, and a burst of publishes must not use up anyone's file descriptors.
+#: Each write takes a connection, and a burst of them must not use up anyone's file descriptors.
 WRITES_AT_ONCE = 128
+
+
+class EtcdMember:
+    """A pool of connections to one member's JSON gateway."""
+
+    def __init__(self, endpoint: Endpoint, ssl_context: ssl.SSLContext | None) -> None:
+        self.pool = Pool(endpoint, ssl_context)
+        self._speaks_http = False
+
+    def __str__(self) -> str:
+        return f"etcd at {self.pool.endpoint}"
+
+    async def connect(self) -> Connection:
+        with self.translating_failures():
+            return await self.pool.connect()
+
+    async def call(
+        self, connection: Connection, path: str, request: EtcdRequest, token: str
+    ) -> EtcdReply:
+        with await self._send(connection, path, request, token), self.translating_failures():
+            return self.parse(await connection.read(math.inf), connection.status)
+
+    async def watch(
+        self, connection: Connection, path: str, request: EtcdRequest, token: str
+    ) -> "Watch":
+        """Return once etcd has accepted the watch."""
+        watch = Watch(self, await self._send(connection, path, request, token))
+        try:
+            await watch.receive()
+        except BaseException:
+            connection.close()
+            raise
+        return watch
+
+    async def _send(
+        self, connection: Connection, path: str, request: EtcdRequest, token: str
+    ) -> Connection:
+        # Without the second header, a member that has lost its quorum keeps a watch open and
+        # silent, and sits on a write until it times out with an unknown outcome.
+        headers = [(b"content-type", b"application/json"), (b"grpc-metadata-hasleader", b"true")]
+        if token:
+            headers.append((b"authorization", token.encode()))
+        body = msgspec.json.encode(request)
+        head = self.pool.encode_head("POST", f"/v3/{path}", headers, len(body))
+        with self.translating_failures():
+            return await connection.exchange(head, body)
+
+    def parse(self, data: bytes | bytearray, status: int) -> EtcdReply:
+        self._speaks_http = True
+        return parse_reply(data, status, str(self), self.pool.endpoint.tls)
+
+    @contextmanager
+    def translating_failures(self) -> Iterator[None]:
+        try:
+            yield
+        except ConnectionFailedError as error:
+            message = str(error)
+            # A port that takes connections and has never answered one may speak only gRPC.
+            if error.sent and not self._speaks_http and "alert" not in message.lower():
+                message += "; if etcd runs with --listen-client-http-urls, give one of those URLs"
+            raise SourceUnavailableError(message, maybe_applied=error.sent) from error
+
+
+class Watch:
+    """The response to a watch request. Each line is a reply, which has only whole revisions."""
+
+    def __init__(self, member: EtcdMember, connection: Connection) -> None:
+        self.member = member
+        self.bytes_received = 0
+        self._connection = connection
+        self._buffer = bytearray()
+
+    def close(self) -> None:
+        self._connection.close()
+
+    async def receive(self) -> EtcdReply:
+        searched = 0
+        while (end := self._buffer.find(b"\n", searched)) < 0:
+            searched = len(self._buffer)
+            with self.member.translating_failures():
+                data = await self._connection.receive_some()
+            if not data and not self._buffer:
+                raise SourceUnavailableError(f"{self.member} has ended the watch")
+            self.bytes_received += len(data)
+            self._buffer += data or b"\n"
+        line = self._buffer[:end]
+        del self._buffer[: end + 1]
+        return self.member.parse(line, self._connection.status)
 
 
 class Cluster:
@@ -46,56 +135,59 @@ class Cluster:
 
     def close(self) -> None:
         for member in self.failover.peers:
-            member.close()
+            member.pool.close()
 
     async def call(
         self, path: str, request: EtcdRequest, *, only: EtcdMember | None = None
     ) -> EtcdReply:
         """Make a call that does no harm if it is made twice."""
-        return await self.failover.ask(self._calling(path, request), only=only)
+        return await self.failover.ask(self._attempt(EtcdMember.call, path, request), only=only)
+
+    async def call_if(self, compare: list[EtcdRequest], *then: EtcdRequest) -> EtcdReply:
+        """Like ``call``, for a transaction that applies only if all of its comparisons hold."""
+        return await self.call("kv/txn", {"compare": compare, "success": then})
 
     async def write(self, transaction: EtcdRequest) -> EtcdReply:
         """Make a transaction, which is sent again only if it certainly was not applied."""
         deadline = trio.current_time() + self.failover.timeout
         # Writes wait in order, so those ahead of this one are over by its deadline.
         async with self._writes:
-            attempt = self._calling("kv/txn", transaction)
+            attempt = self._attempt(EtcdMember.call, "kv/txn", transaction)
             return await self.failover.ask(attempt, repeatable=False, deadline=deadline)
 
     async def watch(self, request: EtcdRequest) -> Watch:
-        async def send(member: EtcdMember, connection: Connection) -> Watch:
-            return await member.watch(connection, request, self._token)
+        attempt = self._attempt(EtcdMember.watch, "watch", {"create_request": request})
+        return await self.failover.ask(attempt)
 
-        return await self.failover.ask(partial(self._take_turn, send))
-
-    def _calling(
-        self, path: str, request: EtcdRequest
-    ) -> Callable[[EtcdMember, Turn], Awaitable[EtcdReply]]:
+    def _attempt(
+        self,
+        send: Callable[[EtcdMember, Connection, str, EtcdRequest, str], Awaitable[T]],
+        path: str,
+        request: EtcdRequest,
+    ) -> Callable[[EtcdMember, Turn], Awaitable[T]]:
+        """How one member is asked. If it refuses the token, it is asked again with a new one."""
         tries = 0
 
-        async def send(member: EtcdMember, connection: Connection) -> EtcdReply:
+        async def attempt(member: EtcdMember, turn: Turn) -> T:
             nonlocal tries
-            tries += 1
-            try:
-                return await member.call(connection, path, request, self._token)
-            except LeaseExistsError as error:
-                error.maybe_applied = tries > 1
-                raise
+            if self._token_due:
+                await self._authenticate(member, self._token)
+            for _ in range(3):
+                connection = await member.connect()
+                token = self._token
+                turn.sent = True
+                tries += 1
+                try:
+                    return await send(member, connection, path, request, token)
+                except LeaseExistsError as error:
+                    error.maybe_applied = tries > 1
+                    raise
+                except TokenError:
+                    turn.sent = False
+                await self._authenticate(member, token)
+            raise SourceUnavailableError(f"{member} refuses the tokens that it has just issued")
 
-        return partial(self._take_turn, send)
-
-    async def _take_turn(self, send: Send[T], member: EtcdMember, turn: Turn) -> T:
-        if self._token_due:
-            await self._authenticate(member, self._token)
-        for _ in range(3):
-            connection = await member.connect()
-            token = self._token
-            turn.sent = True
-            with suppress(TokenError):
-                return await send(member, connection)
-            turn.sent = False
-            await self._authenticate(member, token)
-        raise SourceUnavailableError(f"{member} refuses the tokens that it has just issued")
+        return attempt
 
     async def _authenticate(self, member: EtcdMember, refused_token: str) -> None:
         if self._credentials is None:

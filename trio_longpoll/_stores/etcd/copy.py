@@ -17,9 +17,8 @@ from ..._core.state.snapshots import format_id, parse_id
 from ..._core.tasks.slices import SLICE, in_slices, take_turn
 from ..._wire.values import BadJSONError, encode, receive_values
 from .expiry import LeasedRemoval
-from .messages import KeyValue, WatchEvent
-from .namespace import Namespace
-from .reading import Head
+from .namespace import Head, Namespace
+from .replies import KeyValue, WatchEvent
 
 logger = logging.getLogger("trio_longpoll.etcd")
 
@@ -99,7 +98,7 @@ class Copy:
         removed = {}
         async for part in in_slices(sorted(recent, key=recent.__getitem__)):
             for stored_key in part:
-                if (key := self._key_of(stored_key)) and key not in changed:
+                if (key := self._namespace.key_of(stored_key)) and key not in changed:
                     removed[key] = format_id(head.epoch, recent[stored_key])
         state = Batch(changed, NO_KEYS, format_id(head.epoch, head.revision), True, ("",))
         await mirror(self._hub, state, RemovalHistory(format_id(head.epoch, since), removed))
@@ -142,49 +141,38 @@ class Copy:
                 effort = 0
                 await take_turn()
             effort += sum(4 + len(event.kv.value) // 64 for event in step.events)
-            if step.revision > self._hub.changes.position:
-                await self._apply_step(step, expired)
-            else:
-                await self._apply_overtaken(step, expired)
+            await self._apply_step(step, expired)
             self.watched = step.revision
 
     async def _apply_step(self, step: Step, expired: Container[LeasedRemoval]) -> None:
-        changes = self._hub.changes
+        changes, key_of = self._hub.changes, self._namespace.key_of
         puts = [event.kv for event in step.events if event.type == "PUT"]
+        ran_out = {key_of(key) for each in step.removals if each in expired for key, _ in each.keys}
+        if step.revision <= changes.position:
+            # ``advance`` got here first, so these keys came and went. A client that saw them on
+            # another server must still hear that they are gone.
+            gone = await self._keys_gone(step, {key_of(each.key) for each in puts}, held=False)
+            await mirror(self._hub, Batch({}, gone, changes.snapshot_id, expired=gone & ran_out))
+            return
         changed, fingerprints, leased = await self._read(puts, changes.epoch)
-        removed = await self._keys_gone(step, changed, held=True)
+        gone = await self._keys_gone(step, changed, held=True)
         snapshot_id = format_id(changes.epoch, step.revision)
-        ran_out = self._expired_keys(step, expired) & removed
-        await mirror(self._hub, Batch(changed, removed, snapshot_id, expired=ran_out))
+        await mirror(self._hub, Batch(changed, gone, snapshot_id, expired=gone & ran_out))
         for event in step.events:
             self._fingerprints.pop(event.kv.key, None)
             self._leased.pop(event.kv.key, None)
         self._fingerprints |= fingerprints
         self._leased |= leased
 
-    async def _apply_overtaken(self, step: Step, expired: Container[LeasedRemoval]) -> None:
-        # ``advance`` got here first, so these keys came and went. A client that saw them on
-        # another server must still hear that they are gone.
-        put = {self._key_of(event.kv.key) for event in step.events if event.type == "PUT"}
-        gone = await self._keys_gone(step, put, held=False)
-        ran_out = self._expired_keys(step, expired) & gone
-        snapshot_id = self._hub.changes.snapshot_id
-        await mirror(self._hub, Batch({}, gone, snapshot_id, expired=ran_out))
-
     async def _keys_gone(self, step: Step, kept: Container[str], *, held: bool) -> frozenset[str]:
         """The step's keys outside ``kept``, of those that the hub holds or of those it does not."""
         gone = set()
         async for part in in_slices(step.events):
             for event in part:
-                key = self._key_of(event.kv.key)
+                key = self._namespace.key_of(event.kv.key)
                 if key and key not in kept and (self._hub.changes.get(key) is not None) == held:
                     gone.add(key)
         return frozenset(gone)
-
-    def _expired_keys(self, step: Step, expired: Container[LeasedRemoval]) -> frozenset[str]:
-        return frozenset(
-            self._key_of(key) for each in step.removals if each in expired for key, _ in each.keys
-        )
 
     async def _read(
         self, found: Iterable[KeyValue], epoch: str
@@ -192,7 +180,7 @@ class Copy:
         """Return the updates, the keys' fingerprints, and the keys that are leased."""
         changed, fingerprints, leased = {}, {}, {}
         async for part in in_slices(found):
-            keys = [self._key_of(stored.key) for stored in part]
+            keys = [self._namespace.key_of(stored.key) for stored in part]
             values = await _check_values(keys, part)
             for key, stored in zip(keys, part, strict=True):
                 if key in values:
@@ -210,13 +198,6 @@ class Copy:
             if self._namespace.owns_lease(lease):
                 keys[lease].append((key, revision))
         return [LeasedRemoval(lease, frozenset(each)) for lease, each in keys.items()]
-
-    def _key_of(self, stored_key: bytes) -> str:
-        """Empty for the marker, and for a key that is not UTF-8."""
-        try:
-            return self._namespace.key_of(stored_key)
-        except UnicodeDecodeError:
-            return ""
 
 
 def _fingerprint(stored: KeyValue) -> int:

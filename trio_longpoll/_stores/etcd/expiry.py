@@ -21,15 +21,13 @@ from typing import NamedTuple, TypeVar
 
 import trio
 
-from ..._core.errors import SourceUnavailableError
-from .cluster import Cluster
-from .member import EtcdMember
-from .refusals import LeaseExistsError, NoSpaceError
+from .cluster import Cluster, EtcdMember
+from .replies import LeaseExistsError, NoSpaceError
 
 T = TypeVar("T")
 
 TOMBSTONE_SECONDS = 120
-#: Each takes a connection.
+#: Each call takes a connection.
 CALLS_AT_ONCE = 16
 
 
@@ -55,11 +53,7 @@ async def leave_tombstones(cluster: Cluster, ids: Collection[int]) -> None:
         with suppress(LeaseExistsError, NoSpaceError):
             await cluster.call("lease/grant", {"ID": str(tombstone), "TTL": TOMBSTONE_SECONDS})
 
-    try:
-        await _for_each(ids, leave)
-    except SourceUnavailableError as error:
-        error.maybe_applied = False  # The caller's own call has not been made yet.
-        raise
+    await _for_each(ids, leave)
 
 
 async def find_expired(

@@ -15,7 +15,7 @@ the copy's revision, have been found equal to the copy. If they differ, the epoc
 
 import logging
 from collections.abc import Callable, Collection
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import trio
 
@@ -26,21 +26,11 @@ from ..._core.tasks.alarm import Alarm
 from ..._core.tasks.backoff import Backoff
 from ..._core.tasks.nursery import open_hidden_nursery
 from ..errors import StoreError
-from .cluster import Cluster
+from .cluster import Cluster, EtcdMember, Watch
 from .copy import Copy
 from .expiry import find_expired
-from .member import EtcdMember, Watch
-from .messages import WatchEvent
-from .namespace import Namespace
-from .reading import (
-    Head,
-    MarkerMissingError,
-    read_head,
-    read_keys,
-    read_recent_history,
-    was_restored,
-)
-from .refusals import CompactedError
+from .namespace import Head, Namespace
+from .replies import CompactedError, WatchEvent
 from .watchdog import Watchdog
 
 logger = logging.getLogger("trio_longpoll.etcd")
@@ -102,7 +92,10 @@ class EtcdFeed(Demand):
         return max(self._changes.position, self._floor)
 
     def note_repeat(self, epoch: str) -> None:
-        """A write has got a revision that its epoch had before. Later writes would hide that."""
+        """A write has got a revision that its epoch had before, so etcd has been restored.
+
+        This is remembered, since later writes may take etcd past our revision before the check.
+        """
         self._repeating = epoch
         self.check_soon()
 
@@ -141,20 +134,18 @@ class EtcdFeed(Demand):
         while True:
             started = trio.current_time()
             with suppress(CompactedError):
-                head = await read_head(self._cluster, self._namespace)
-                found = await read_keys(self._cluster, self._namespace, head.revision)
+                head = await self._namespace.read_head()
+                found = await self._namespace.read_keys(head.revision)
                 if not found or found[0].value != head.marker:
                     continue
                 same_epoch = head.epoch == self._changes.epoch
-                if await was_restored(self._cluster, self._namespace, found[0]) or (
+                if await self._namespace.was_restored(found[0]) or (
                     same_epoch and await self.copy.is_contradicted_by(found)
                 ):
-                    await self._end_epoch(head.marker)
+                    await self._namespace.end_epoch(head.marker)
                 else:
                     break
-        since, recent = await read_recent_history(
-            self._cluster, self._namespace, found, head.revision
-        )
+        since, recent = await self._namespace.read_recent_history(found, head.revision)
         old_epoch = self._changes.epoch
         await self.copy.replace(head, found, since, recent)
         self._complete_at = started
@@ -202,7 +193,7 @@ class EtcdFeed(Demand):
         # etcd was compacted at it, some releases accept a watch from there but omit the deletion.
         request = {**self._namespace.everything, "start_revision": self.copy.watched}
         try:
-            with await self._cluster.watch(request) as watch:
+            with closing(await self._cluster.watch(request)) as watch:
                 if not trusted:
                     await self._compare_with_etcd()
                 await self._apply_from(watch)
@@ -215,11 +206,11 @@ class EtcdFeed(Demand):
 
     async def _compare_with_etcd(self) -> None:
         try:
-            found = await read_keys(self._cluster, self._namespace, self._changes.position)
+            found = await self._namespace.read_keys(self._changes.position)
         except CompactedError as error:
             raise StartOverError(error) from None
         if len(found) != self.copy.count() or await self.copy.is_contradicted_by(found):
-            await self._end_epoch(self.copy.marker)
+            await self._namespace.end_epoch(self.copy.marker)
             raise StartOverError("etcd was restored from a backup")
 
     async def _apply_from(self, watch: Watch) -> None:
@@ -256,24 +247,13 @@ class EtcdFeed(Demand):
     async def _read_head(self, member: EtcdMember | None) -> Head:
         """Read where the namespace stands, and make sure that the copy leads there."""
         known = self.newest_revision()
-        head = await read_head(self._cluster, self._namespace, member)
+        head = await self._namespace.read_head(member)
         if head.epoch != self._changes.epoch:
             raise StartOverError("its marker or its cluster has changed")
         if head.revision < known or head.epoch == self._repeating:
-            await self._end_epoch(head.marker)
+            await self._namespace.end_epoch(head.marker)
             raise StartOverError(f"etcd has gone back to before revision {known}")
         return head
-
-    async def _end_epoch(self, marker: bytes) -> None:
-        """etcd was restored from a backup, so ids would repeat. The next read starts an epoch."""
-        delete = {"request_delete_range": {"key": self._namespace.marker_key}}
-        transaction = {"compare": [self._namespace.marker_is(marker)], "success": [delete]}
-        try:
-            await self._cluster.call("kv/txn", transaction)
-        except AuthError:
-            raise MarkerMissingError(
-                f"etcd was restored from a backup; delete its key {self._namespace.name!r}"
-            ) from None
 
     # Checking
 

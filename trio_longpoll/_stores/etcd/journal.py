@@ -12,6 +12,7 @@ parts only if all are there.
 """
 
 import logging
+import re
 import secrets
 from collections import deque
 from contextlib import suppress
@@ -25,11 +26,9 @@ from ..._core.errors import LongPollError
 from ..._core.history import KEPT_BYTES, TOO_LARGE, Journal, Record, count_kept
 from ..._core.state.snapshots import format_id
 from ..errors import StoreError
-from .cluster import Cluster
-from .member import EtcdRequest
-from .messages import EtcdReply, KeyValue
-from .namespace import Namespace, revision_is
-from .reading import read_head, read_keys
+from .cluster import Cluster, EtcdRequest
+from .namespace import Namespace, put, revision_is
+from .replies import KeyValue
 
 logger = logging.getLogger("trio_longpoll.etcd")
 
@@ -42,6 +41,8 @@ FINISH_SECONDS = 2.0
 #: The largest record that is stored in one key, and the size of a part. With the publish's own
 #: values, a transaction then stays under the 1.5 MiB that etcd takes by default.
 PART_BYTES = 700 * 1024
+
+_RECORD_NAME = re.compile(rb"\d{19}-\w+-(\d{1,19})")
 
 
 class Prepared(NamedTuple):
@@ -62,6 +63,10 @@ class EtcdJournal:
         self._cluster = cluster
         self._namespace = namespace
         self._most = most
+        self._prefix = namespace.end + b"history/"
+        self._range = {"key": self._prefix, "range_end": namespace.end + b"history0"}
+        #: It exists once records have been dropped, and sorts after all of them.
+        self._cut_key = self._prefix + b"cut"
         self._writer_id, self._numbers = secrets.token_hex(6).encode(), count()
         #: The records of the last read, by the last of their keys and the revision that wrote it.
         self._fetched: dict[tuple[bytes, int], Record] = {}
@@ -77,7 +82,7 @@ class EtcdJournal:
         # Keys sort roughly by age, so that one range deletes the oldest. Each tells its record's
         # size, so that finding that range needs no values.
         unique = b"%b%x" % (self._writer_id, next(self._numbers))
-        return _prepare(self._namespace.record_key(revision, unique, record.size), record)
+        return _prepare(b"%b%019d-%b-%d" % (self._prefix, revision, unique, record.size), record)
 
     async def complete(self, stored: Prepared, revision: int) -> None:
         """Do what remains once a record's transaction has applied, at this revision."""
@@ -109,21 +114,17 @@ class EtcdJournal:
             for stored, record in found:
                 erased = _prepare(stored.key, record.without({key}, reason))
                 parts = {"key": stored.key + b"/", "range_end": stored.key + b"0"}
+                drop_parts = {"request_delete_range": parts}
                 # Meanwhile another source may have dropped it, or erased another of its keys.
-                reply = await self._if_unchanged(
-                    stored.key, stored.mod_revision, erased.put, {"request_delete_range": parts}
-                )
+                unchanged = [revision_is(stored.key, stored.mod_revision)]
+                reply = await self._cluster.call_if(unchanged, erased.put, drop_parts)
                 if reply.succeeded:
                     await self._put_parts(erased, reply.header.revision)
 
     async def _put_parts(self, stored: Prepared, revision: int) -> None:
         for number, at in enumerate(range(0, len(stored.rest), PART_BYTES)):
             key, value = b"%b/%03d" % (stored.key, number), stored.rest[at : at + PART_BYTES]
-            await self._if_unchanged(stored.key, revision, _put(key, value))
-
-    async def _if_unchanged(self, key: bytes, revision: int, *then: EtcdRequest) -> EtcdReply:
-        transaction = {"compare": [revision_is(key, revision)], "success": then}
-        return await self._cluster.call("kv/txn", transaction)
+            await self._cluster.call_if([revision_is(stored.key, revision)], put(key, value))
 
     async def keep_trimmed(self) -> NoReturn:
         while True:
@@ -149,52 +150,52 @@ class EtcdJournal:
         kept, size = list(self._written), self._written_bytes
         self._written.clear()
         self._written_bytes = 0
-        revision = (await read_head(self._cluster, self._namespace)).revision
+        revision = (await self._namespace.read_head()).revision
         # A busy source has written all that is to be kept by itself, and need list nothing.
         if len(kept) < self._most or size > KEPT_BYTES:
             listed = [head.key for head, *_ in (await self._list(revision))[0]]
-            sizes = (self._namespace.record_size(key) or 0 for key in listed)
+            sizes = (self._size_of(key) or 0 for key in listed)
             kept = listed[: count_kept(sizes, self._most)]
             if len(kept) == len(listed):
                 return
-        old = {**self._namespace.records, "range_end": min(kept)}
+        old = {**self._range, "range_end": min(kept)}
         # The first comparison fails if the range is empty, and then nothing is marked as cut.
         some_old = {"target": "CREATE", "result": "GREATER", "create_revision": 0}
         none_new = {"target": "CREATE", "result": "LESS", "create_revision": revision + 1}
-        drop = [{"request_delete_range": old}, _put(self._namespace.cut_key, b"")]
-        compare = [old | some_old, old | none_new]
-        await self._cluster.call("kv/txn", {"compare": compare, "success": drop})
+        drop = [{"request_delete_range": old}, put(self._cut_key, b"")]
+        await self._cluster.call_if([old | some_old, old | none_new], *drop)
+
+    def _size_of(self, key: bytes) -> int | None:
+        """The size that a record's key tells, or None if it is no such key."""
+        match = _RECORD_NAME.fullmatch(key, len(self._prefix))
+        return int(match[1]) if match else None
 
     async def _list(self, revision: int) -> tuple[list[list[KeyValue]], bool]:
         """The keys of each record at a revision, newest first, and whether any are gone."""
-        keys_only = {**self._namespace.records, "keys_only": True}
-        found = await read_keys(self._cluster, self._namespace, revision, keys_only)
+        keys_only = {**self._range, "keys_only": True}
+        found = await self._namespace.read_keys(revision, keys_only)
         records: list[list[KeyValue]] = []
         for each in found:
-            if self._namespace.record_size(each.key) is not None:
+            if self._size_of(each.key) is not None:
                 records.append([each])
             elif records and each.key.startswith(records[-1][0].key + b"/"):
                 records[-1].append(each)
-        is_cut = any(each.key == self._namespace.cut_key for each in found)
+        is_cut = any(each.key == self._cut_key for each in found)
         return sorted(records, key=lambda keys: -keys[0].create_revision), is_cut
 
     async def _read(self) -> tuple[list[tuple[KeyValue, Record]], bool]:
         """Each record with its key, newest first. Those of the last read are not fetched again."""
-        revision = (await read_head(self._cluster, self._namespace)).revision
+        revision = (await self._namespace.read_head()).revision
         listed, is_cut = await self._list(revision)
         wanted = {(keys[-1].key, keys[-1].mod_revision): keys for keys in listed}
         known = self._fetched.copy()
         if missing := wanted.keys() - known.keys():
-            request = {**self._namespace.records, "key": min(wanted[at][0].key for at in missing)}
-            found = await read_keys(self._cluster, self._namespace, revision, request)
+            request = {**self._range, "key": min(wanted[at][0].key for at in missing)}
+            found = await self._namespace.read_keys(revision, request)
             values = {each.key: each.value for each in found}
             known |= {at: _decode([each.key for each in wanted[at]], values) for at in missing}
         self._fetched = {at: known[at] for at in wanted}
         return [(keys[0], known[at]) for at, keys in wanted.items()], is_cut
-
-
-def _put(key: bytes, value: bytes) -> EtcdRequest:
-    return {"request_put": {"key": key, "value": value}}
 
 
 def _prepare(key: bytes, record: Record) -> Prepared:
@@ -202,7 +203,7 @@ def _prepare(key: bytes, record: Record) -> Prepared:
     if len(value) > PART_BYTES:
         held = {*record.old, *record.new}
         value, rest = msgspec.msgpack.encode(record.without(held, TOO_LARGE)), value
-    return Prepared(key, record.size, _put(key, value), rest)
+    return Prepared(key, record.size, put(key, value), rest)
 
 
 def _decode(keys: list[bytes], values: dict[bytes, bytes]) -> Record:

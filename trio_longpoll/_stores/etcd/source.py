@@ -1,22 +1,30 @@
-"""The source whose state lives in an etcd cluster."""
+"""The source whose state lives in an etcd cluster.
 
+A publish is one transaction, which also stores its record in the history. The record needs the old
+values. They come from the source's copy, which may be behind, so the transaction compares their
+revisions. If one has moved, the values are read from etcd for another try.
+"""
+
+import logging
 import math
 import ssl
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, closing
-from typing import final
+from typing import NamedTuple, final
 
 import trio
 
 from ..._core.arguments import check_seconds
 from ..._core.backend import Backend
-from ..._core.errors import ConflictError, SourceUnavailableError, lease_lost
+from ..._core.errors import ConflictError, LimitError, SourceUnavailableError, lease_lost
 from ..._core.history import (
+    TOO_LARGE,
     History,
     Query,
     check_history,
     forgotten,
     no_history,
+    record_of,
 )
 from ..._core.listening.topics import Name
 from ..._core.publish import Publish
@@ -24,22 +32,35 @@ from ..._core.source import Source
 from ..._core.state.batch import Batch
 from ..._core.state.snapshots import format_id, parse_id
 from ..._core.tasks.guard import refuse_asyncio
+from ..._core.tasks.slices import in_slices
 from ..._http.messages.credentials import refuse_plaintext
 from ..._http.messages.endpoint import Endpoint
 from ..._wire.values import encode_sliced
-from .cluster import Cluster
+from .cluster import Cluster, EtcdMember, EtcdRequest
+from .copy import Held
 from .expiry import leave_tombstones, tombstone_id
 from .feed import EtcdFeed
 from .journal import EtcdJournal
-from .member import EtcdMember
-from .messages import EtcdReply
-from .namespace import Namespace
-from .reading import migrate
-from .refusals import LeaseExistsError, NoSuchLeaseError
-from .writing import NEVER, Writer
+from .namespace import Namespace, revision_is
+from .replies import EtcdReply, LeaseExistsError, NoSpaceError, NoSuchLeaseError
+
+logger = logging.getLogger("trio_longpoll.etcd")
 
 #: How long a write that etcd has answered waits to come back on the watch.
 ECHO_SECONDS = 1.0
+#: No key has this revision, and it is the largest that etcd takes.
+NEVER = 2**63 - 1
+#: After losing this many races with other writers of its keys, a publish is recorded without its
+#: values. So keeping a history never starves a writer.
+TRIES = 32
+
+
+class Outcome(NamedTuple):
+    marker: bytes
+    reply: EtcdReply
+    changed: bool
+    #: The keys that failed ``expect``.
+    conflicts: Sequence[str] = ()
 
 
 @final
@@ -52,12 +73,13 @@ class EtcdBackend(Backend):
         self._namespace = namespace
         self.hub.demand = self._feed = EtcdFeed(self.hub, cluster, namespace)
         self._records = EtcdJournal(cluster, namespace, kept_entries) if kept_entries else None
-        self._writer = Writer(self.hub, cluster, namespace, self._feed, self._records)
+        #: For each key that is being written, the end of the last publish in line for it.
+        self._last_in_line: dict[str, trio.Event] = {}
 
     @asynccontextmanager
     async def opened(self) -> AsyncIterator[None]:
         if self._records is not None:
-            await migrate(self._cluster, self._namespace)
+            await self._namespace.migrate()
         await self._feed.load()
         self.hub.publishes = 0
         async with self.running() as nursery:
@@ -66,7 +88,7 @@ class EtcdBackend(Backend):
             if self._records is not None:
                 nursery.start_soon(self._records.keep_trimmed)
             for member in self._cluster.failover.peers:
-                nursery.start_soon(member.close_expired)
+                nursery.start_soon(member.pool.reactor.run)
             yield
             if self._records is not None:
                 await self._records.finish()
@@ -83,14 +105,12 @@ class EtcdBackend(Backend):
 
     async def publish(self, publish: Publish) -> str:
         self.hub.check()
-        values = publish.encoded
-        if values is None:
-            values = await encode_sliced(publish.updates)
+        values = publish.encoded or await encode_sliced(publish.updates)
         if publish.lease_id is not None and not values:
             await self._ask_about_lease("lease/timetolive", publish.lease_id)
         if removals := self._feed.copy.removals_of(map(self._namespace.stored_key, publish.remove)):
             await leave_tombstones(self._cluster, [tombstone_id(*each) for each in removals])
-        outcome = await self._writer.write(publish, values)
+        outcome = await self._write_in_turn(publish, values)
         snapshot_id = await self._catch_up(outcome.marker, outcome.reply, on_watch=outcome.changed)
         if outcome.conflicts:  # The copy has caught up all the same, for the caller's next get.
             raise ConflictError(outcome.conflicts)
@@ -104,6 +124,151 @@ class EtcdBackend(Backend):
             self._feed.check_soon()
         await self._feed.catch_up(epoch, revision, ECHO_SECONDS)
         return format_id(epoch, revision)
+
+    async def _write_in_turn(self, publish: Publish, values: Mapping[str, bytes]) -> Outcome:
+        """Publishes of the same keys go in turn, since each outdates the next one's old values."""
+        keys = self._recorded_keys(publish, values)
+        line, done = self._last_in_line, trio.Event()
+        earlier = dict.fromkeys(line[key] for key in keys if key in line)
+        line |= dict.fromkeys(keys, done)
+        try:
+            if earlier:
+                with trio.move_on_after(self._cluster.failover.timeout) as waiting:
+                    for each in earlier:
+                        await each.wait()
+                if waiting.cancelled_caught:
+                    raise SourceUnavailableError(
+                        "earlier publishes of the same keys are still waiting for etcd"
+                    )
+            return await self._write(publish, values, keys, copy_is_behind=bool(earlier))
+        finally:
+            done.set()
+            for key in keys:
+                if line.get(key) is done:
+                    del line[key]
+
+    def _recorded_keys(self, publish: Publish, values: Mapping[str, bytes]) -> list[str]:
+        """The keys whose old values the history may need. A heartbeat has none."""
+        if self._records is None:
+            return []
+        if publish.lease_id is None:
+            return [*values, *publish.remove]
+        return [*(key for key in values if self._feed.copy.held(key).json), *publish.remove]
+
+    async def _write(
+        self, publish: Publish, values: Mapping[str, bytes], keys: list[str], copy_is_behind: bool
+    ) -> Outcome:
+        feed, journal = self._feed, self._records
+        operations = await self._operations(publish, values)
+        erased = ""  # Why the record has no values, once it cannot have them.
+        nested, tries = False, 0
+        while True:
+            marker, epoch = feed.copy.marker, self.hub.changes.epoch
+            known = feed.newest_revision()
+            expected = self._expected_revisions(publish.expect)
+            stored = None
+            try:
+                if copy_is_behind and not erased:
+                    held = await self._read_held(keys)
+                else:
+                    held = {key: feed.copy.held(key) for key in keys}
+                old = {key: each.json for key, each in held.items()}
+                if journal and (record := record_of(publish, values, epoch, old.get)):
+                    record = record.without(record.keys(), erased) if erased else record
+                    stored = journal.prepare(record, known)
+                success = _nest(operations) if nested else operations
+                reply = await self._cluster.write(
+                    {
+                        **self._conditions(marker, expected, {} if erased else held),
+                        "success": [*success, stored.put] if stored else success,
+                    }
+                )
+            except NoSuchLeaseError:
+                raise lease_lost(publish.lease_id or "") from None
+            except LimitError:
+                if nested or not keys:
+                    raise
+                erased, nested = TOO_LARGE, bool(erased)
+                continue
+            except NoSpaceError:
+                if values or not stored:
+                    raise
+                # Removing keys is how an operator makes room, so that must not need any.
+                logger.warning("etcd is full, so the history will lack a removal of %r", keys)
+                journal = None
+                continue
+
+            if reply.succeeded:
+                changed = bool(values) or _deleted_any(reply)
+                if reply.header.revision < known + changed:
+                    feed.note_repeat(epoch)
+                if journal and stored:
+                    await journal.complete(stored, reply.header.revision)
+                return Outcome(marker, reply, changed)
+            markers, *found = (each["response_range"].kvs for each in reply.responses)
+            if not markers or markers[0].value != marker:
+                await feed.wait_for_marker_after(marker)
+                continue
+            revisions = (kvs[0].mod_revision if kvs else 0 for kvs in found)
+            if wrong := [k for k, at in zip(expected, revisions, strict=True) if expected[k] != at]:
+                return Outcome(marker, reply, False, wrong)
+            copy_is_behind = True
+            if (tries := tries + 1) == TRIES:
+                erased = "others kept writing it at the same time"
+
+    async def _read_held(self, keys: list[str]) -> dict[str, Held]:
+        reads = [{"request_range": {"key": self._namespace.stored_key(key)}} for key in keys]
+        try:
+            reply = await self._cluster.call("kv/txn", {"success": reads})
+        except SourceUnavailableError as error:
+            error.maybe_applied = False  # The publish itself has not been sent.
+            raise
+        return {
+            key: await self._feed.copy.held_in(key, each["response_range"].kvs)
+            for key, each in zip(keys, reply.responses, strict=True)
+        }
+
+    async def _operations(self, publish: Publish, values: Mapping[str, bytes]) -> list[EtcdRequest]:
+        stored_key = self._namespace.stored_key
+        lease = "0" if publish.lease_id is None else self._namespace.lease_number(publish.lease_id)
+        operations: list[EtcdRequest] = []
+        async for puts in in_slices(values.items()):
+            operations += (
+                {"request_put": {"key": stored_key(key), "value": json, "lease": lease}}
+                for key, json in puts
+            )
+        async for keys in in_slices(publish.remove):
+            operations += ({"request_delete_range": {"key": stored_key(key)}} for key in keys)
+        return operations
+
+    def _expected_revisions(self, expect: Mapping[str, str | None]) -> dict[str, int]:
+        """The revision that each key must have in etcd, where an absent key's is zero."""
+        revisions = {}
+        for key, snapshot_id in expect.items():
+            if snapshot_id is None:
+                revisions[key] = 0
+            else:
+                revision = parse_id(snapshot_id)[1]
+                ours = snapshot_id == format_id(self.hub.changes.epoch, revision)
+                revisions[key] = revision if ours and 0 < revision < NEVER else NEVER
+        return revisions
+
+    def _conditions(
+        self, marker: bytes, expected: Mapping[str, int], held: Mapping[str, Held]
+    ) -> EtcdRequest:
+        """What a transaction compares, and the reads that tell which comparison has failed."""
+        namespace = self._namespace
+        revisions = dict(expected)
+        for key, (revision, _) in held.items():
+            revisions[key] = revision if expected.get(key, revision) == revision else NEVER
+        # Revisions mean something within one epoch only, so the marker is compared too.
+        compare = [namespace.marker_is(marker)]
+        failure: list[EtcdRequest] = [{"request_range": {"key": namespace.marker_key}}]
+        for key, revision in revisions.items():
+            compare.append(revision_is(stored_key := namespace.stored_key(key), revision))
+            if key in expected:
+                failure.append({"request_range": {"key": stored_key, "keys_only": True}})
+        return {"compare": compare, "failure": failure}
 
     # History
 
@@ -166,6 +331,21 @@ class EtcdBackend(Backend):
         return float(reply.ttl)
 
 
+def _nest(operations: list[EtcdRequest]) -> list[EtcdRequest]:
+    """Make room for the record in a transaction that is at etcd's limit of operations.
+
+    etcd counts a transaction's own operations plus those of its largest inner one. So six
+    operations in two inner transactions count as five.
+    """
+    inner = [{"request_txn": {"success": operations[at : at + 3]}} for at in (0, 3)]
+    return [*inner, *operations[6:]]
+
+
+def _deleted_any(reply: EtcdReply) -> bool:
+    inner = (each for response in reply.responses for each in response.values())
+    return bool(reply.deleted) or any(map(_deleted_any, inner))
+
+
 @asynccontextmanager
 async def open_etcd(
     *urls: str,
@@ -218,7 +398,7 @@ async def open_etcd(
     members = [EtcdMember(endpoint, ssl_context) for endpoint in endpoints]
 
     with closing(Cluster(members, credentials, check_seconds(timeout, "timeout"))) as cluster:
-        backend = EtcdBackend(cluster, Namespace(namespace), check_history(history))
+        backend = EtcdBackend(cluster, Namespace(cluster, namespace), check_history(history))
         backend.has_credentials = credentials is not None or ssl_context is not None
         async with backend.opened():
             yield Source(backend)

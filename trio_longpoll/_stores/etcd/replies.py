@@ -1,6 +1,67 @@
-"""What etcd's refusals mean, and what a user can do about them."""
+"""What etcd's JSON gateway answers, and what its refusals mean.
+
+It sends bytes as base64, as msgspec expects, and 64-bit numbers as strings, which lax decoding
+reads. A field at its zero value is left out.
+"""
+
+import msgspec
 
 from ..._core.errors import AuthError, LimitError, SourceUnavailableError
+
+
+class Header(msgspec.Struct, frozen=True):
+    cluster_id: int = 0
+    revision: int = 0
+
+
+class KeyValue(msgspec.Struct, gc=False):
+    key: bytes
+    value: bytes = b""
+    create_revision: int = 0
+    mod_revision: int = 0
+    lease: int = 0
+
+
+class WatchEvent(msgspec.Struct, gc=False):
+    kv: KeyValue
+    type: str = "PUT"
+
+
+class Failure(msgspec.Struct):
+    message: str = ""
+
+
+class EtcdReply(msgspec.Struct):
+    """The fields that we read, of any call's reply. No two calls give one name two meanings."""
+
+    header: Header = Header()
+    # Ranges and deletions
+    kvs: list[KeyValue] = []
+    more: bool = False
+    count: int = 0
+    deleted: int = 0
+    # Transactions. Each response has one entry, named for its kind.
+    succeeded: bool = False
+    responses: "list[dict[str, EtcdReply]]" = []
+    # Watches
+    events: list[WatchEvent] = []
+    canceled: bool = False
+    cancel_reason: str = ""
+    compact_revision: int = 0
+    # Leases and users
+    ttl: int = msgspec.field(default=0, name="TTL")
+    granted_ttl: int = msgspec.field(default=0, name="grantedTTL")
+    token: str = ""
+    # A member's status
+    raft_index: int = msgspec.field(default=0, name="raftIndex")
+    # Each message of a stream is wrapped in one of these.
+    result: "EtcdReply | None" = None
+    error: Failure | str | None = None
+    # A call that fails
+    message: str = ""
+
+
+_decode = msgspec.json.Decoder(EtcdReply, strict=False).decode
 
 
 class RefusedError(SourceUnavailableError):
@@ -57,10 +118,35 @@ _REFUSALS: list[tuple[str, type[Exception], str]] = [
 # These are its words for a connection that the member has turned down.
 _GATEWAY_CUT_OFF = ("connection closed", "bad certificate", "TransientFailure", "server preface")
 
-PORT_ADVICE = "if etcd runs with --listen-client-http-urls, give one of those URLs"
+
+def parse_reply(data: bytes | bytearray, status: int, member: str, tls: bool) -> EtcdReply:
+    """Decode a member's reply, and raise the error that it stands for, if any."""
+    try:
+        reply = _decode(data)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        reply = EtcdReply()
+    reply = reply.result or reply
+    if reply.compact_revision:
+        compacted = CompactedError(f"{member} has compacted the history that a watch needs")
+        compacted.oldest = reply.compact_revision
+        raise compacted
+    error = reply.error.message if isinstance(reply.error, Failure) else reply.error
+    if error or reply.message or reply.canceled:
+        message = error or reply.message or reply.cancel_reason or "watch cancelled"
+        raise _refusal(member, message, tls)
+    if status == 200 and reply.header.cluster_id:
+        return reply
+    start = data[:200].decode(errors="replace").strip()
+    message = f"HTTP {status}, {start!r}: is this the client URL of etcd 3.4+?"
+    if status == 404:
+        raise SourceUnavailableError(
+            f"{member}: {message} If so, its JSON gateway is off; "
+            "put `enable-grpc-gateway: true` in its configuration file"
+        )
+    raise _refusal(member, message, tls)
 
 
-def refusal(member: str, message: str, *, tls: bool) -> Exception:
+def _refusal(member: str, message: str, tls: bool) -> Exception:
     """The error for a message from etcd."""
     for sign, kind, advice in _REFUSALS:
         if sign in message:
@@ -76,15 +162,3 @@ def refusal(member: str, message: str, *, tls: bool) -> Exception:
             "needs the extended key usage clientAuth as well as serverAuth"
         )
     return SourceUnavailableError(f"{member}: {message}", maybe_applied=True)
-
-
-def foreign_reply(member: str, status: int, body: bytes | bytearray, *, tls: bool) -> Exception:
-    """The error for a reply that does not come from etcd's JSON gateway."""
-    message = f"HTTP {status}, {body[:200].decode(errors='replace').strip()!r}"
-    question = "is this the client URL of etcd 3.4+?"
-    if status == 404:
-        return SourceUnavailableError(
-            f"{member}: {message}: {question} If so, its JSON gateway is off; "
-            "put `enable-grpc-gateway: true` in its configuration file"
-        )
-    return refusal(member, f"{message}: {question}", tls=tls)

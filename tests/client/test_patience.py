@@ -8,7 +8,7 @@ import trio
 from tests.support.batches import values
 from tests.support.serving import Restartable, read_until
 from trio_longpoll import LimitError, SourceUnavailableError, open_client
-from trio_longpoll._client import writer
+from trio_longpoll._client import interest
 from trio_longpoll._core.tasks.nursery import open_hidden_nursery
 
 any_mode = pytest.mark.parametrize("mode", ["auto", "stream", "poll"])
@@ -188,7 +188,7 @@ async def test_a_bug_of_our_own_comes_out_and_is_not_retried(server, network, mo
     def broken(*arguments):
         raise ValueError("our own bug")
 
-    monkeypatch.setattr(writer, "mirror", broken)
+    monkeypatch.setattr(interest, "mirror", broken)
     with pytest.raises(ValueError, match="our own bug"):
         async with open_client(server.url, mode=mode):
             await trio.sleep(60)

@@ -9,22 +9,21 @@ import logging
 import os
 import tempfile
 import time
-from collections.abc import Mapping
 from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
-import attrs
 import trio
 from msgspec import Struct
+from msgspec.structs import asdict
 
 from .._core.errors import LimitError
 from .._core.listening.hub import Hub
 from .._core.listening.last_good import LastGood
 from .._core.listening.mirror import mirror
 from .._core.listening.topics import names_of
-from .._core.state.batch import NO_KEYS, Batch, Update
+from .._core.state.batch import NO_KEYS, Batch
 from .._core.state.snapshots import parse_id
 from .._core.tasks.slices import in_slices, run_sliced
 from .._wire.batches import RawUpdate, updates_of
@@ -64,74 +63,20 @@ class CacheBody(Struct):
     last_good: list[GoodValue] | None = None
 
 
-@attrs.frozen
-class Saved:
-    snapshot_id: str
-    keys: list[str]
-    prefixes: list[str]
-    state: Mapping[str, Update]
-    last_good: list[GoodValue]
-
-
-class BadCacheError(Exception):
-    """A file is not a whole cache of a format that this release reads."""
-
-
-async def encode_body(saved: Saved) -> list[bytes | memoryview]:
-    """The second line, in parts."""
-    start = encode(
-        {
-            "snapshot_id": saved.snapshot_id,
-            "keys": saved.keys,
-            "prefixes": saved.prefixes,
-            "last_good": saved.last_good,
-        }
-    )
-    return [start[:-1], b',"state":', *await run_sliced(encode_changed(saved.state)), b"}"]
-
-
-def frame(body: list[bytes | memoryview]) -> list[bytes | memoryview]:
-    """The whole file, in parts."""
-    checksum = sha256()
-    for part in body:
-        checksum.update(part)
-    return [encode(CacheHeader(FORMAT, VERSION, checksum.hexdigest())), b"\n", *body, b"\n"]
-
-
-def unframe(data: bytes) -> bytes:
-    """Check a file's first line, and return its second. Raises BadCacheError."""
+def _checked_body(data: bytes) -> bytes:
+    """Check a file's first line, and return its second."""
     first, _, body = data.partition(b"\n")
-    try:
-        header: CacheHeader = decode(first, CacheHeader)
-    except (BadJSONError, LimitError) as error:
-        raise BadCacheError(str(error)) from None
+    header: CacheHeader = decode(first, CacheHeader)
     if header.format != FORMAT:
-        raise BadCacheError("it is not a trio-longpoll cache")
+        raise BadJSONError("it is not a trio-longpoll cache")
     if not 1 <= header.version <= VERSION:
-        raise BadCacheError(
+        raise BadJSONError(
             f"it has format version {header.version}, and this release reads up to {VERSION}"
         )
     body = body.rstrip(b"\r\n")
     if sha256(body).hexdigest() != header.sha256:
-        raise BadCacheError("its checksum is wrong")
+        raise BadJSONError("its checksum is wrong")
     return body
-
-
-async def decode_body(data: bytes) -> Saved:
-    """Raises BadCacheError."""
-    try:
-        body: CacheBody = await decode_sliced(data, CacheBody)
-        state = await updates_of(body.state, keep_bytes=False)
-    except (BadJSONError, LimitError) as error:
-        raise BadCacheError(str(error)) from None
-    if not parse_id(body.snapshot_id)[0]:
-        raise BadCacheError("its snapshot id is malformed")
-    if "" in body.keys:  # Every server would refuse the feed.
-        raise BadCacheError("a key must not be empty")
-    last_good = body.last_good
-    if last_good is None:  # Any value of a watched key may be the last good one.
-        last_good = [GoodValue(key, "", state[key].value) for key in body.keys if key in state]
-    return Saved(body.snapshot_id, body.keys, body.prefixes, state, last_good)
 
 
 class Cache:
@@ -143,25 +88,34 @@ class Cache:
         self._interest = interest
         self._outdated = trio.Event()
         self._failing = False
-        self._last_good = hub.last_good = LastGood(self.note_change)
+        self._last_good = hub.last_good = LastGood(self._note_change)
+        interest.on_change = self._note_change
 
     async def load(self) -> None:
         try:
             if (body := await trio.to_thread.run_sync(self._read)) is None:
                 return
-            saved = await decode_body(body)
-        except BadCacheError as error:
+            saved: CacheBody = await decode_sliced(body, CacheBody)
+            state = await updates_of(saved.state, keep_bytes=False)
+            if not parse_id(saved.snapshot_id)[0]:
+                raise BadJSONError("its snapshot id is malformed")
+            if "" in saved.keys:  # Every server would refuse the feed.
+                raise BadJSONError("a key must not be empty")
+        except (BadJSONError, LimitError) as error:
             await trio.to_thread.run_sync(self._set_aside, error)
             return
-        await mirror(self._hub, Batch(saved.state, NO_KEYS, saved.snapshot_id))
+        await mirror(self._hub, Batch(state, NO_KEYS, saved.snapshot_id))
         with suppress(OSError):
             age = time.time() - (await trio.Path(self._path).stat()).st_mtime
             self._hub.freshness.mark_stale(self._hub.freshness.reason or "", max(0, age))
         self._interest.restore(names_of(saved.keys, saved.prefixes))
-        for each in saved.last_good:
+        last_good = saved.last_good
+        if last_good is None:  # Any value of a watched key may be the last good one.
+            last_good = [GoodValue(key, "", state[key].value) for key in saved.keys if key in state]
+        for each in last_good:
             self._last_good.remember(each.key, each.reader, each.value)
 
-    def note_change(self) -> None:
+    def _note_change(self) -> None:
         self._outdated.set()
 
     async def keep_saved(self) -> None:
@@ -179,8 +133,7 @@ class Cache:
         try:
             with trio.CancelScope(shield=True):
                 if self._outdated.is_set():
-                    body = await encode_body(await self._take_snapshot())
-                    await trio.to_thread.run_sync(self._write, body)
+                    await trio.to_thread.run_sync(self._write, await self._encode_body())
                 if self._hub.changes.snapshot_id:  # Else the file, if there is one, is not ours.
                     current_at = time.time() - self._hub.freshness.seconds()
                     await trio.to_thread.run_sync(os.utime, self._path, (current_at, current_at))
@@ -192,7 +145,8 @@ class Cache:
         else:
             self._failing = False
 
-    async def _take_snapshot(self) -> Saved:
+    async def _encode_body(self) -> list[bytes | memoryview]:
+        """The file's second line, in parts."""
         await self._hub.settled()
         self._outdated = trio.Event()
         changes, interest = self._hub.changes, self._interest
@@ -206,13 +160,14 @@ class Cache:
                 for key in part:
                     if key not in keys and not key.startswith(prefixes):
                         del state[key]
-        return Saved(snapshot_id, names.keys, names.prefixes, state, last_good)
+        start = encode({"snapshot_id": snapshot_id, **asdict(names), "last_good": last_good})
+        return [start[:-1], b',"state":', *await run_sliced(encode_changed(state)), b"}"]
 
     # On a worker thread
 
     def _read(self) -> bytes | None:
         try:
-            return unframe(self._path.read_bytes())
+            return _checked_body(self._path.read_bytes())
         except FileNotFoundError:
             pass
         except IsADirectoryError:
@@ -221,7 +176,7 @@ class Cache:
             logger.warning("ignoring the cache %s: %s", self._path, error)
         return None
 
-    def _set_aside(self, error: BadCacheError) -> None:
+    def _set_aside(self, error: Exception) -> None:
         """It may be someone's file, named by mistake, so it must not be written over."""
         aside = self._path.with_name(self._path.name + ".bad")
         logger.warning("ignoring the cache %s, now at %s: %s", self._path, aside.name, error)
@@ -233,11 +188,15 @@ class Cache:
         if self._path.exists() and not self._path.is_file():
             raise OSError("it is not a regular file")
         self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        checksum = sha256()
+        for part in body:
+            checksum.update(part)
+        header = encode(CacheHeader(FORMAT, VERSION, checksum.hexdigest()))
         # mkstemp makes the file readable by its owner alone.
         descriptor, draft = tempfile.mkstemp(dir=self._path.parent, prefix=f".{self._path.name}.")
         try:
             with open(descriptor, "wb") as file:
-                file.writelines(frame(body))
+                file.writelines([header, b"\n", *body, b"\n"])
                 file.flush()
                 os.fsync(descriptor)
             os.replace(draft, self._path)

@@ -1,4 +1,14 @@
-"""The one task that keeps a client's feed alive, whatever happens to its servers."""
+"""The one task that keeps a client's feed alive, whatever happens to its servers.
+
+A server that fails is simply replaced by the next. Two kinds of trouble are not failures:
+
+- It is *silent*. It may be frozen, or only slow, and to leave a slow one throws its work away.
+- It is *stale*: it answers, but is cut off from its own source. The others may be so too.
+
+In both cases the feed stays where it is while cheap probes go out, and moves only to a server that
+has shown itself to be better. So a client never flaps among servers that are equally bad. A silent
+server is probed too, and first, so one that merely lost some requests keeps its clients.
+"""
 
 import logging
 import math
@@ -16,12 +26,10 @@ from .._core.value import Value, cell_of
 from .._http.failover import BusyError
 from .._wire.batches import BatchMessage
 from .interest import Interest, Round
-from .prober import Prober
 from .replies import ForbiddenError
 from .servers import RemoteServer, Servers
 from .session import LOST, HeldBackError, Sessions, streams_pass
 from .silence import Silence
-from .writer import MirrorWriter
 
 logger = logging.getLogger("trio_longpoll.client")
 
@@ -49,10 +57,8 @@ class Follower:
         self.connected = Value(False)
         #: Why the feed is not connected.
         self.trouble = "no server has answered yet"
-        self.writer = MirrorWriter(hub, interest)
         self.silence = Silence(servers.timeout, servers.head_start)
-        self._prober = Prober(servers, interest, self.silence)
-        self._sessions = Sessions(interest, self.writer, self.silence, max_batch_bytes, self._apply)
+        self._sessions = Sessions(interest, self.silence, max_batch_bytes, self._apply)
         self._hub = hub
         self._interest = interest
         self._servers = servers
@@ -70,6 +76,15 @@ class Follower:
         self._busy_until = dict.fromkeys(servers.all, -math.inf)
         #: The servers whose streams a proxy holds back, with the delays between checks of that.
         self._polled: dict[RemoteServer, Backoff] = {}
+        #: When to look for a current server, while the feed's own is stale.
+        self._stale_probe_at = math.inf
+        # Even the first delay is long enough for a relay to reconnect after a blip, which should
+        # not send all of its clients to the server that it is there to spare.
+        self._stale_backoff = Backoff(4.0, 16.0)
+        #: The servers that the feed has left since its last batch. All of them may answer probes
+        #: quickly and yet be slow to sync, and the feed would then go round them for ever. So it
+        #: leaves none of them twice.
+        self._left: set[RemoteServer] = set()
         servers.on_unanswered = self._note_unanswered
         hub.freshness.mark_stale(self.trouble)
 
@@ -180,8 +195,50 @@ class Follower:
                 self._visit.cancel()
                 return
 
+    # Moving to a better server
+
     async def _move_when_better(self, server: RemoteServer) -> None:
-        self._move_to(await self._prober.find_better(server))
+        silence = self.silence
+        found = None
+        while found is None:
+            await silence.alarm.sleep_until(min(silence.suspect_at, self._stale_probe_at))
+            if silence.suspect_at <= trio.current_time():
+                found = await self._replace_silent(server)
+            elif self._stale_probe_at <= trio.current_time():
+                found = await self._replace_stale(server)
+        self._move_to(found)
+
+    async def _replace_silent(self, server: RemoteServer) -> RemoteServer | None:
+        servers, started = self._servers, trio.current_time()
+        self.silence.note_probe()
+        if server in self._left:
+            return None
+        found = None
+        with trio.move_on_after(servers.timeout):
+            found = await servers.race([server, *servers.others(server)], self._interest.floor())
+        if found is None or found is server or not self.silence.has_lasted(started):
+            return None
+        self._left.add(server)
+        server.note_failure()
+        return found
+
+    async def _replace_stale(self, server: RemoteServer) -> RemoteServer | None:
+        found = await self._find_current(server, self._servers.timeout)
+        if self._stale_probe_at == math.inf:  # It has become current meanwhile.
+            return None
+        self._probe_later()
+        return found
+
+    async def _find_current(self, stale: RemoteServer, seconds: float) -> RemoteServer | None:
+        """Return another server that is current, if one says so within some time."""
+        with trio.move_on_after(seconds):
+            others = self._servers.others(stale)
+            return await self._servers.race(others, self._interest.floor(), current=True)
+        return None
+
+    def _probe_later(self) -> None:
+        self._stale_probe_at = trio.current_time() + self._stale_backoff.next_delay()
+        self.silence.alarm.ring_at(self._stale_probe_at)
 
     def _move_to(self, server: RemoteServer) -> None:
         logger.info("leaving %s, which is silent or stale, for %s", self._server, server)
@@ -190,24 +247,30 @@ class Follower:
         self._interest.request_round()
         self._visit.cancel()
 
+    # What the feed brings
+
     async def _apply(self, message: BatchMessage, answers: Round | None) -> None:
         server = self._server
-        if message.stale and server is not self._live:
+        if message.stale and server is not self._live and server not in self._left:
             # The feed has come to a stale server. Spare listeners its state if another is current.
-            better = await self._prober.find_before_settling(server)
-            if better is not None:
+            self._left.add(server)
+            if better := await self._find_current(server, 2 * self._servers.head_start):
                 self._move_to(better)
                 await trio.lowlevel.checkpoint()  # This raises, as the move has cancelled us.
-        await self.writer.apply(message, answers, partial(self._note_batch, server, message))
+        await self._interest.apply(message, answers, partial(self._note_batch, server, message))
 
     def _note_batch(self, server: RemoteServer, message: BatchMessage) -> None:
         hub, interest = self._hub, self._interest
         self._heard_at = trio.current_time()
-        self._prober.note_batch(message.stale)
+        self._left.clear()
         was_stale = hub.freshness.reason is not None
         if not message.stale:
             hub.freshness.mark_current()
+            self._stale_probe_at = math.inf
+            self._stale_backoff.reset()
         else:
+            if self._stale_probe_at == math.inf:
+                self._probe_later()
             reason = f"{server} is cut off from its source"
             if not (hub.freshness.reason or "").startswith(reason):
                 logger.warning("%s, so the state may be out of date", reason)

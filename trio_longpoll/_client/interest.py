@@ -8,6 +8,9 @@ The set changes in numbered *rounds*, one at a time. A round adds names or drops
 both, so that a key which is being served from under a prefix is on the feed in its own right
 before that prefix goes. It is confirmed by one batch, which brings what it added together with all
 pending changes. A round with no names only serves the read barrier.
+
+A long batch is applied in slices, while another task may get a batch of its own or begin a round,
+whose cursors must describe a whole state. So both take a lock.
 """
 
 import math
@@ -18,10 +21,14 @@ from itertools import islice
 import attrs
 import trio
 
+from .._core.errors import SourceUnavailableError
 from .._core.listening.hub import Demand, Hub
+from .._core.listening.mirror import mirror
 from .._core.listening.topics import Name, NameIndex
+from .._core.state.snapshots import is_ahead
 from .._core.tasks.alarm import Alarm
 from .._core.tasks.slices import SLICE, in_slices
+from .._wire.batches import BatchMessage
 from .barrier import ReadBarrier
 
 EVERYTHING = Name("", is_prefix=True)
@@ -36,7 +43,7 @@ class Round:
 
 
 class Interest(Demand):
-    """Tracks the state of each name, and tells the hub when a listener may read.
+    """Tracks the state of each name, applies batches, and tells the hub when a listener may read.
 
     Args:
         linger: For how many seconds a name stays idle before it is dropped.
@@ -55,7 +62,10 @@ class Interest(Demand):
         self.down = False
         #: Whether the client is a relay, which mirrors every key whether or not it is watched.
         self.holds_everything = False
+        #: Called whenever the state or the set of mirrored names has changed.
+        self.on_change: Callable[[], None] = lambda: None
         self._hub = hub
+        self._lock = trio.Lock()
         self._linger = linger
         self._wanted: OrderedDict[Name, None] = OrderedDict()
         self._adding: set[Name] = set()
@@ -155,31 +165,64 @@ class Interest(Demand):
             self._work.clear()
             await self._work.sleep_until(self._next_drop())
 
-    def begin(self) -> Round:
-        assert self.round is None
-        add = list(islice(self._wanted, self._round_size))
-        for name in add:
-            del self._wanted[name]
-        self._adding = set(add)
-        drop = []
-        while not add and self.connected and self._next_drop() <= trio.current_time():
-            drop.append(name := self._idle.popitem(last=False)[0])
-            self.mirrored.remove(name)
-        self.round = Round(self.barrier.begin_round(), add, drop)
-        return self.round
+    async def begin_round(self) -> Round:
+        async with self._lock:
+            assert self.round is None
+            await self._forget_dropped()
+            add = list(islice(self._wanted, self._round_size))
+            for name in add:
+                del self._wanted[name]
+            self._adding = set(add)
+            drop = []
+            while not add and self.connected and self._next_drop() <= trio.current_time():
+                drop.append(name := self._idle.popitem(last=False)[0])
+                self.mirrored.remove(name)
+            self.round = Round(self.barrier.begin_round(), add, drop)
+            return self.round
 
-    def confirm(self) -> None:
-        """The batch of the open round has been applied."""
-        assert self.round is not None
-        for name in self.round.add:
+    async def apply(
+        self, message: BatchMessage, answers: Round | None, on_commit: Callable[[], None]
+    ) -> None:
+        """Apply a batch wholly or, if cancelled, not at all.
+
+        Args:
+            answers: The round that the batch confirms, if that is still open.
+            on_commit: Called before any listener can see the batch.
+        """
+        hub, batch = self._hub, message.batch
+        try:
+            self._lock.acquire_nowait()  # Waiting would cost every batch a turn of the scheduler.
+        except trio.WouldBlock:
+            await self._lock.acquire()
+        try:
+            if not batch.reset and is_ahead(hub.changes.snapshot_id, batch.snapshot_id):
+                raise SourceUnavailableError("a server sent a state older than the one before")
+            tick = hub.changes.tick
+            await mirror(hub, batch, message.history)
+            if hub.last_good is not None and batch.removed and not batch.reset:
+                hub.last_good.forget(batch.removed)  # Someone meant these to go.
+            self.barrier.note_batch()
+            reshaped = False
+            if answers is not None and answers is self.round:
+                self._confirm(answers)
+                reshaped = bool(answers.add) or self.is_dropping
+            on_commit()
+            if hub.changes.tick != tick or batch.reset or reshaped:
+                self.on_change()
+            await self._forget_dropped()
+        finally:
+            self._lock.release()
+
+    def _confirm(self, round: Round) -> None:
+        for name in round.add:
             self.mirrored.add(name, True)
-        self.last_confirmed = self.round.number
-        self.barrier.confirm_round(self.round.number)
+        self.last_confirmed = round.number
+        self.barrier.confirm_round(round.number)
         if not self._wanted:
             self._round_size = None
             self._dropped += self._forbidden
             self._forbidden = []
-        self._end_round()
+        self._end_round(round)
 
     def abandon(self) -> None:
         """The feed has ended; the next one takes up what the open round was to add."""
@@ -189,7 +232,7 @@ class Interest(Demand):
                 if self._hub.topics.get(name) or (self.holds_everything and name == EVERYTHING):
                     self._wanted[name] = None
                     self._wanted.move_to_end(name, last=False)
-            self._end_round()
+            self._end_round(self.round)
 
     def note_limit(self, error: Exception) -> bool:
         """The open round was past a limit. Return whether the feed can go on without it.
@@ -200,9 +243,8 @@ class Interest(Demand):
         self.abandon()
         if len(add) > 1:
             self._round_size = len(add) // 2
-        elif add and (topic := self._hub.topics.get(add[0])) is not None:
-            for subscriber in list(topic.subscribers):
-                subscriber.close(error)
+        elif add:
+            self._fail_listeners(add[0], error)
         return bool(add or drop) and not (self.holds_everything and add == [EVERYTHING])
 
     def has_lost_all(self, forbidden: Iterable[Name]) -> bool:
@@ -225,14 +267,12 @@ class Interest(Demand):
             if self.mirrored.get(name):
                 self.mirrored.remove(name)
                 self._forbidden.append(name)
-            if (topic := self._hub.topics.get(name)) is not None:
-                for subscriber in list(topic.subscribers):
-                    subscriber.close(explain(name))
+            self._fail_listeners(name, explain(name))
         self.request_round()  # The refused round has had no batch, and some may wait for one.
         return True
 
-    async def forget_dropped(self) -> None:
-        """Take the keys of dropped names out of the hub. No batch may be applied meanwhile."""
+    async def _forget_dropped(self) -> None:
+        """Take the keys of dropped names out of the hub. The caller holds the lock."""
         if not self._dropped:
             return
         keys: list[str] = []
@@ -248,13 +288,17 @@ class Interest(Demand):
         """Whether the hub may hold keys that are no longer mirrored."""
         return bool(self._dropped or self._forbidden or (self.round and self.round.drop))
 
-    def _end_round(self) -> None:
-        assert self.round is not None
-        self._dropped += self.round.drop
-        self.round.ended.set()
+    def _end_round(self, round: Round) -> None:
+        self._dropped += round.drop
+        round.ended.set()
         self.round = None
         self._adding = set()
         self._hub.moved()
+
+    def _fail_listeners(self, name: Name, error: Exception) -> None:
+        if (topic := self._hub.topics.get(name)) is not None:
+            for subscriber in list(topic.subscribers):
+                subscriber.close(error)
 
     def _holds(self, name: Name) -> bool:
         return bool(self.mirrored.get(name) or self.mirrored.prefixes_of(name.text))

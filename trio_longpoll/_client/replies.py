@@ -1,6 +1,7 @@
-"""What the error responses of a server, or of a proxy before it, mean to a client."""
+"""What the responses of a server, or of a proxy before it, mean to a client."""
 
 from collections.abc import Sequence
+from typing import TypeVar
 
 from .._core.errors import (
     AuthError,
@@ -12,11 +13,12 @@ from .._core.errors import (
 )
 from .._core.listening.topics import Name, names_of
 from .._http.failover import BusyError
-from .._http.messages.endpoint import Endpoint
-from .._http.pool import Connection
+from .._http.pool import Connection, ConnectionFailedError
 from .._wire.limits import MIB
 from .._wire.messages import FORBIDDEN, Problem
-from .._wire.values import BadJSONError, decode_sliced
+from .._wire.values import BadJSONError, decode, decode_sliced
+
+T = TypeVar("T")
 
 #: The longest answer to anything but a listen. A conflict names its keys, so it can be long.
 MAX_REPLY_BYTES = 64 * MIB
@@ -51,7 +53,14 @@ class FullError(BusyError):
     """A server is at one of its limits, which another server may not be at."""
 
 
-async def read_error(endpoint: Endpoint, response: Connection) -> Exception:
+async def read_json(type: type[T], response: Connection) -> T:
+    try:
+        return decode(await response.read(MAX_REPLY_BYTES), type)
+    except (BadJSONError, LimitError) as error:
+        raise ConnectionFailedError(f"{response.endpoint} is not our server: {error}") from None
+
+
+async def read_error(response: Connection) -> Exception:
     """Read the rest of a response, and return the error that it stands for."""
     status = response.status
     body = await response.read(MAX_REPLY_BYTES)
@@ -60,7 +69,7 @@ async def read_error(endpoint: Endpoint, response: Connection) -> Exception:
         problem: Problem = await decode_sliced(body, Problem) if ours else Problem()
     except (BadJSONError, LimitError):
         problem, ours = Problem(), False
-    message = f"{endpoint} answered {status}: {problem.detail or 'no detail given'}"
+    message = f"{response.endpoint} answered {status}: {problem.detail or 'no detail given'}"
 
     if problem.code == FORBIDDEN:
         return ForbiddenError(message, names_of(problem.keys, problem.prefixes))

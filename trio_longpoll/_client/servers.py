@@ -17,9 +17,8 @@ from .._http.messages.endpoint import Endpoint
 from .._http.messages.heads import Headers
 from .._http.pool import Connection, ConnectionFailedError, Pool, ResponseTooLargeError
 from .._wire.batches import decode_batch
-from .._wire.events import batch_too_large
 from .._wire.messages import JSON, PROGRESS_OPTION, ListenRequest
-from .._wire.values import BadJSONError, decode, encode
+from .._wire.values import BadJSONError, encode
 from .replies import MAX_REPLY_BYTES, FullError, read_error
 
 T = TypeVar("T")
@@ -63,33 +62,6 @@ class RemoteServer:
         await connection.exchange(self.pool.encode_head(method, path, fields, len(body)), body)
         self.responsive = True
         return connection
-
-    async def call(self, turn: Turn, method: str, path: str, body: bytes, type: type[T]) -> T:
-        """Make one attempt at a request, and return its reply or raise what its answer means."""
-        is_slow = len(body) > LARGE_REQUEST_BYTES
-        reply = await self._attempt(turn, method, path, body, MAX_REPLY_BYTES, is_slow)
-        try:
-            return decode(reply, type)
-        except (BadJSONError, LimitError) as error:
-            raise ConnectionFailedError(f"{self} is not our server: {error}") from None
-
-    async def get_unleased(self, turn: Turn, body: bytes, max_bytes: int) -> bytes:
-        """Make one attempt to get a batch without the leased keys, and return it undecoded."""
-        try:
-            return await self._attempt(turn, "POST", "/v1/unleased", body, max_bytes, True)
-        except ResponseTooLargeError:
-            raise batch_too_large(max_bytes) from None
-
-    async def _attempt(
-        self, turn: Turn, method: str, path: str, body: bytes, max_bytes: int, is_slow: bool
-    ) -> bytes:
-        connection = await self.pool.connect()
-        connection.on_progress, turn.sent = turn.note_progress, True
-        headers = [(b"connection", PROGRESS_OPTION)] if is_slow else []
-        with await self.send(connection, method, path, body, *headers) as response:
-            if response.status != 200:
-                raise await read_error(self.pool.endpoint, response)
-            return await response.read(max_bytes)
 
     async def probe(self, after: str | None = None, *, current: bool = False) -> bool:
         """Whether it could carry a feed now. It is asked by a poll for no keys.
@@ -184,13 +156,27 @@ class Servers:
         return None
 
     async def request(
-        self, call: Callable[[RemoteServer, Turn], Awaitable[T]], *, repeatable: bool = False
+        self,
+        method: str,
+        path: str,
+        body: bytes,
+        read: Callable[[Connection], Awaitable[T]],
+        *,
+        repeatable: bool,
+        is_slow: bool = False,
     ) -> T:
-        """Make a request. It is sent again only if that is known to be safe."""
+        """Make a request, and ``read`` its response. It is sent again only if that is safe."""
+        is_slow |= len(body) > LARGE_REQUEST_BYTES
+        headers = [(b"connection", PROGRESS_OPTION)] if is_slow else []
 
         async def attempt(server: RemoteServer, turn: Turn) -> T:
             try:
-                return await call(server, turn)
+                connection = await server.pool.connect()
+                connection.on_progress, turn.sent = turn.note_progress, True
+                with await server.send(connection, method, path, body, *headers) as response:
+                    if response.status != 200:
+                        raise await read_error(response)
+                    return await read(response)
             except trio.Cancelled:
                 self._report_if_silent(server, turn)
                 raise

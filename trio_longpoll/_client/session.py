@@ -31,7 +31,6 @@ from .interest import Interest, Round
 from .replies import ForbiddenError, has_type, read_error, retry_after
 from .servers import RemoteServer, new_feed_name
 from .silence import Silence
-from .writer import MirrorWriter
 
 #: All that makes a server of no use for now. Anything else is a bug, and must not be retried.
 LOST = (ConnectionFailedError, ResponseTooLargeError, SourceUnavailableError)
@@ -52,19 +51,14 @@ class Sessions:
     """
 
     def __init__(
-        self,
-        interest: Interest,
-        writer: MirrorWriter,
-        silence: Silence,
-        max_batch_bytes: int,
-        apply: Apply,
+        self, interest: Interest, silence: Silence, max_batch_bytes: int, apply: Apply
     ) -> None:
         self._interest = interest
-        self._writer = writer
         self._silence = silence
         self._max_batch_bytes = max_batch_bytes
         self._apply = apply
-        self._stale, self._why = False, ""
+        #: What the last batch said of its server. A cursor says nothing, so this stands.
+        self._stale, self._stale_reason = False, ""
 
     async def stream(self, server: RemoteServer, held_back_after: float = math.inf) -> None:
         """``held_back_after`` is how long the first batch may stall while polls are answered."""
@@ -116,8 +110,6 @@ class Sessions:
             round = await self._begin_round()
             body = self._request(feed, wait=0)
             data = await self._fetch(server, await server.pool.connect(), body, silence.timeout)
-            if data is None:
-                raise SourceUnavailableError(f"{server} did not answer a poll in time")
             with silence.applying():
                 await self._apply(await self._decode(server, data), round)
             return
@@ -129,8 +121,7 @@ class Sessions:
             # A round travels on another connection, and fails if it reaches the server before the
             # poll that it is for. So it gets two tries: by the second, the poll should be there.
             nursery.start_soon(self._send_rounds, server, feed, nursery.cancel_scope, 2)
-            if (data := await self._fetch(server, connection, body, silence.idle)) is None:
-                raise SourceUnavailableError(f"{server} did not end a long poll in time")
+            data = await self._fetch(server, connection, body, silence.idle)
             with silence.applying():
                 message = await self._decode(server, data)
                 # The poll's answer names the last round that the server took. If that round's batch
@@ -162,7 +153,8 @@ class Sessions:
         if not parse_id(cursor := event.id.decode(errors="replace"))[0]:
             raise SourceUnavailableError(f"{server}: {cursor[:60]!r} is no snapshot id")
         batch = Batch({}, NO_KEYS, cursor)
-        await self._apply(BatchMessage(batch, stale=self._stale, stale_reason=self._why), None)
+        message = BatchMessage(batch, stale=self._stale, stale_reason=self._stale_reason)
+        await self._apply(message, None)
         return True
 
     async def _notice_held_back(self, server: RemoteServer, first: Round, seconds: float) -> None:
@@ -218,7 +210,7 @@ class Sessions:
             with await server.send(connection, "PATCH", f"/v1/feeds/{feed}", body) as response:
                 status = response.status
                 if status in (403, 413):
-                    raise await read_error(server.pool.endpoint, response)
+                    raise await read_error(response)
                 reply = await self._read(response, timer)
         if timer.cancelled_caught:
             raise SourceUnavailableError(f"{server} did not answer")
@@ -229,8 +221,8 @@ class Sessions:
 
     async def _fetch(
         self, server: RemoteServer, connection: Connection, body: bytes, seconds: float
-    ) -> Buffer | None:
-        """Return the body of a poll's answer, or None if the server falls silent."""
+    ) -> Buffer:
+        """Return the body of a poll's answer, which must begin within some seconds."""
         belief = (STALE_HEADER, b"true" if self._stale else b"false")
         with (
             trio.move_on_after(seconds) as timer,
@@ -238,7 +230,7 @@ class Sessions:
         ):
             await self._check_head(server, connection, JSON)
             return await self._read(connection, timer)
-        return None
+        raise SourceUnavailableError(f"{server} did not answer a poll in time")
 
     async def _read(self, response: Connection, timer: trio.CancelScope) -> Buffer:
         """A body of any length, for as long as it keeps coming."""
@@ -256,14 +248,14 @@ class Sessions:
             message = await decode_batch(data, keep_bytes=self._interest.holds_everything)
         except BadJSONError as error:
             raise SourceUnavailableError(f"{server} did not send a batch: {error}") from None
-        self._stale, self._why = message.stale, message.stale_reason
+        self._stale, self._stale_reason = message.stale, message.stale_reason
         return message
 
     async def _check_head(
         self, server: RemoteServer, response: Connection, media_type: bytes
     ) -> None:
         if response.status != 200:
-            error = await read_error(server.pool.endpoint, response)
+            error = await read_error(response)
             if isinstance(error, AuthError | LimitError):
                 raise error
             raise BusyError(str(error), retry_after(response))
@@ -273,7 +265,7 @@ class Sessions:
         self._silence.learn_heartbeat(response.header(HEARTBEAT_HEADER) or b"")
 
     async def _begin_round(self) -> Round:
-        round = await self._writer.begin_round()
+        round = await self._interest.begin_round()
         self._silence.expect_answer()
         return round
 

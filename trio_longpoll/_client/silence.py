@@ -1,7 +1,7 @@
 """How long the feed's server may be silent. No limit here is on total time.
 
 Silence has two thresholds. At the first the server is *suspect*: the feed stays, while
-``prober.py`` looks for a better server. At the second the feed gives the connection up.
+the follower looks for a better server. At the second the feed gives the connection up.
 
 A server becomes suspect when it leaves a round unanswered for a moment, when a heartbeat is well
 overdue, or when it leaves another request, such as a lease's renewal, unanswered and has sent
@@ -36,7 +36,7 @@ class Silence:
         self.timeout = timeout
         #: The seconds between heartbeats, as the server last gave them.
         self.heartbeat = 10.0
-        #: The prober sleeps on this. It rings no later than ``suspect_at``.
+        #: The task that probes sleeps on this. It rings no later than ``suspect_at``.
         self.alarm = Alarm()
         self._head_start = head_start
         #: When the server is suspect for want of a round's answer, and for want of any sign at all.

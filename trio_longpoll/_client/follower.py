@@ -75,7 +75,7 @@ class Follower:
         #: When each server that has turned the feed away may be asked again.
         self._busy_until = dict.fromkeys(servers.all, -math.inf)
         #: The servers whose streams a proxy holds back, with the delays between checks of that.
-        self._polled: dict[RemoteServer, Backoff] = {}
+        self._held_back: dict[RemoteServer, Backoff] = {}
         #: When to look for a current server, while the feed's own is stale.
         self._stale_probe_at = math.inf
         # Even the first delay is long enough for a relay to reconnect after a blip, which should
@@ -108,11 +108,11 @@ class Follower:
         untried = len(servers.all)
         while True:
             if not interest.connected:
-                self._server = self._choose()
+                self._server = self._choose_server()
             try:
                 await self._visit_server(self._server)
             except (*LOST, AuthError, LimitError) as error:
-                if not self._may_pass(error):
+                if not self._is_transient(error):
                     if self._fail_listeners(error):
                         continue
                     self._fail(error)
@@ -128,7 +128,7 @@ class Follower:
                 if (free_at := min(self._busy_until.values())) > trio.current_time():
                     await trio.sleep_until(free_at)
 
-    def _may_pass(self, error: Exception) -> bool:
+    def _is_transient(self, error: Exception) -> bool:
         """Whether to keep the last state and try again.
 
         That goes for a token that was good and is now good for nothing, since the server may have
@@ -151,7 +151,7 @@ class Follower:
         if server is self._server:
             self.silence.note_unanswered(since)
 
-    def _choose(self) -> RemoteServer:
+    def _choose_server(self) -> RemoteServer:
         """The server that requests go to, or the next that has not asked to be left alone."""
         servers, now = self._servers.all, trio.current_time()
         first = servers.index(self._servers.failover.current)
@@ -166,9 +166,9 @@ class Follower:
             self._visit = nursery.cancel_scope
             if len(self._servers.all) > 1:
                 nursery.start_soon(self._move_when_better, server)
-            if server in self._polled:
+            if server in self._held_back:
                 nursery.start_soon(self._stream_when_streams_pass, server)
-            if self._mode == "poll" or server in self._polled:
+            if self._mode == "poll" or server in self._held_back:
                 while True:
                     await self._sessions.poll(server)
                     self._interest.abandon()
@@ -185,13 +185,13 @@ class Follower:
             self._interest.request_round()  # This makes the poll one that returns at once.
             await self._sessions.poll(server)
             logger.info("streams from %s are held back, so long polls take over", server)
-            self._polled[server] = Backoff(30.0, 900.0)
+            self._held_back[server] = Backoff(30.0, 900.0)
 
     async def _stream_when_streams_pass(self, server: RemoteServer) -> None:
         while True:
-            await trio.sleep(self._polled[server].next_delay())
+            await trio.sleep(self._held_back[server].next_delay())
             if await streams_pass(server, HELD_BACK_SECONDS):
-                del self._polled[server]
+                del self._held_back[server]
                 self._visit.cancel()
                 return
 

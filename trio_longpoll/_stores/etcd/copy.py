@@ -26,7 +26,7 @@ logger = logging.getLogger("trio_longpoll.etcd")
 Leased = dict[bytes, tuple[int, int]]
 
 
-class Held(NamedTuple):
+class OldValue(NamedTuple):
     """A key before a publish."""
 
     #: The revision that set it, or zero if it is absent.
@@ -74,18 +74,18 @@ class Copy:
     def is_leased(self, stored_key: bytes) -> bool:
         return stored_key in self._leased
 
-    def held(self, key: str) -> Held:
+    def old_value(self, key: str) -> OldValue:
         if (update := self._hub.changes.get(key)) is None:
-            return Held(0, None)
+            return OldValue(0, None)
         leased = self.is_leased(self._namespace.stored_key(key))
-        return Held(parse_id(update.snapshot_id)[1], None if leased else kept_json(update))
+        return OldValue(parse_id(update.snapshot_id)[1], None if leased else kept_json(update))
 
-    async def held_in(self, key: str, found: Sequence[KeyValue]) -> Held:
-        """Like ``held``, from etcd's answer to a read of the key."""
+    async def old_value_in(self, key: str, found: Sequence[KeyValue]) -> OldValue:
+        """Like ``old_value``, from etcd's answer to a read of the key."""
         if not found:
-            return Held(0, None)
+            return OldValue(0, None)
         json = None if found[0].lease else (await _check_values([key], found))[key]
-        return Held(found[0].mod_revision, json)
+        return OldValue(found[0].mod_revision, json)
 
     def removals_of(self, keys: Iterable[bytes]) -> list[LeasedRemoval]:
         """The removals that a watch would find, if these keys were deleted now."""
@@ -94,6 +94,7 @@ class Copy:
     async def replace(
         self, head: Head, found: Sequence[KeyValue], since: int, recent: Mapping[bytes, int]
     ) -> None:
+        """Take a whole read. ``recent`` has the last revision of each key changed ``since``."""
         changed, fingerprints, leased = await self._read(found[1:], head.epoch)
         removed = {}
         async for part in in_slices(sorted(recent, key=recent.__getitem__)):

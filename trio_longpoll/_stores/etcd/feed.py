@@ -110,7 +110,7 @@ class EtcdFeed(Demand):
             self.check_soon()
             await self._wait_until(lambda: self._changes.epoch != old_epoch, seconds)
 
-    async def wait_for_marker_after(self, marker: bytes) -> None:
+    async def wait_for_new_marker(self, marker: bytes) -> None:
         self.check_soon()
         timeout = self._cluster.failover.timeout
         renewed = await self._wait_until(lambda: self.copy.marker != marker, timeout)

@@ -68,7 +68,8 @@ class EtcdJournal:
         #: It exists once records have been dropped, and sorts after all of them.
         self._cut_key = self._prefix + b"cut"
         self._writer_id, self._numbers = secrets.token_hex(6).encode(), count()
-        #: The records of the last read, by the last of their keys and the revision that wrote it.
+        #: The records of the last read. Each goes by its last key and that key's revision, which
+        #: change whenever a part is added or a value is erased.
         self._fetched: dict[tuple[bytes, int], Record] = {}
         #: The keys of the newest records that this source has written since the last trim.
         self._written: deque[bytes] = deque(maxlen=most)

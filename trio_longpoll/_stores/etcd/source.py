@@ -37,7 +37,7 @@ from ..._http.messages.credentials import refuse_plaintext
 from ..._http.messages.endpoint import Endpoint
 from ..._wire.values import encode_sliced
 from .cluster import Cluster, EtcdMember, EtcdRequest
-from .copy import Held
+from .copy import OldValue
 from .expiry import leave_tombstones, tombstone_id
 from .feed import EtcdFeed
 from .journal import EtcdJournal
@@ -56,6 +56,8 @@ TRIES = 32
 
 
 class Outcome(NamedTuple):
+    """What came of a publish's transaction."""
+
     marker: bytes
     reply: EtcdReply
     changed: bool
@@ -148,12 +150,12 @@ class EtcdBackend(Backend):
                     del line[key]
 
     def _recorded_keys(self, publish: Publish, values: Mapping[str, bytes]) -> list[str]:
-        """The keys whose old values the history may need. A heartbeat has none."""
+        """The keys whose old values the history may need. It leaves out leased values."""
         if self._records is None:
             return []
         if publish.lease_id is None:
             return [*values, *publish.remove]
-        return [*(key for key in values if self._feed.copy.held(key).json), *publish.remove]
+        return [*(key for key in values if self._feed.copy.old_value(key).json), *publish.remove]
 
     async def _write(
         self, publish: Publish, values: Mapping[str, bytes], keys: list[str], copy_is_behind: bool
@@ -169,9 +171,9 @@ class EtcdBackend(Backend):
             stored = None
             try:
                 if copy_is_behind and not erased:
-                    held = await self._read_held(keys)
+                    held = await self._read_old_values(keys)
                 else:
-                    held = {key: feed.copy.held(key) for key in keys}
+                    held = {key: feed.copy.old_value(key) for key in keys}
                 old = {key: each.json for key, each in held.items()}
                 if journal and (record := record_of(publish, values, epoch, old.get)):
                     record = record.without(record.keys(), erased) if erased else record
@@ -188,6 +190,8 @@ class EtcdBackend(Backend):
             except LimitError:
                 if nested or not keys:
                     raise
+                # The record may be what does not fit. First leave out its values and their
+                # comparisons. If that is not enough, nest operations to make room for it.
                 erased, nested = TOO_LARGE, bool(erased)
                 continue
             except NoSpaceError:
@@ -200,6 +204,7 @@ class EtcdBackend(Backend):
 
             if reply.succeeded:
                 changed = bool(values) or _deleted_any(reply)
+                # A write that changes something gets a new revision, unless etcd has gone back.
                 if reply.header.revision < known + changed:
                     feed.note_repeat(epoch)
                 if journal and stored:
@@ -207,7 +212,7 @@ class EtcdBackend(Backend):
                 return Outcome(marker, reply, changed)
             markers, *found = (each["response_range"].kvs for each in reply.responses)
             if not markers or markers[0].value != marker:
-                await feed.wait_for_marker_after(marker)
+                await feed.wait_for_new_marker(marker)
                 continue
             revisions = (kvs[0].mod_revision if kvs else 0 for kvs in found)
             if wrong := [k for k, at in zip(expected, revisions, strict=True) if expected[k] != at]:
@@ -216,7 +221,7 @@ class EtcdBackend(Backend):
             if (tries := tries + 1) == TRIES:
                 erased = "others kept writing it at the same time"
 
-    async def _read_held(self, keys: list[str]) -> dict[str, Held]:
+    async def _read_old_values(self, keys: list[str]) -> dict[str, OldValue]:
         reads = [{"request_range": {"key": self._namespace.stored_key(key)}} for key in keys]
         try:
             reply = await self._cluster.call("kv/txn", {"success": reads})
@@ -224,7 +229,7 @@ class EtcdBackend(Backend):
             error.maybe_applied = False  # The publish itself has not been sent.
             raise
         return {
-            key: await self._feed.copy.held_in(key, each["response_range"].kvs)
+            key: await self._feed.copy.old_value_in(key, each["response_range"].kvs)
             for key, each in zip(keys, reply.responses, strict=True)
         }
 
@@ -254,7 +259,7 @@ class EtcdBackend(Backend):
         return revisions
 
     def _conditions(
-        self, marker: bytes, expected: Mapping[str, int], held: Mapping[str, Held]
+        self, marker: bytes, expected: Mapping[str, int], held: Mapping[str, OldValue]
     ) -> EtcdRequest:
         """What a transaction compares, and the reads that tell which comparison has failed."""
         namespace = self._namespace
@@ -324,7 +329,7 @@ class EtcdBackend(Backend):
         return self._feed.copy.is_leased(self._namespace.stored_key(key))
 
     async def _ask_about_lease(self, path: str, lease_id: str) -> float:
-        """Return the ttl in the answer. For a lease that is gone, etcd's is no error."""
+        """Return the ttl in etcd's answer. A lease that is gone has 0 if renewed, and else -1."""
         reply = await self._cluster.call(path, {"ID": self._namespace.lease_number(lease_id)})
         if reply.ttl < (1 if path == "lease/keepalive" else 0):
             raise lease_lost(lease_id)

@@ -90,7 +90,8 @@ class Authorizer:
             call.caller = self._identify(call, right)
             return
 
-        # With no token, a browser would lend any page the access of its machine.
+        # With no token, being on this machine is the only credential. A browser or a proxy here
+        # could call for anyone at all, so their requests are refused.
         host = (call.header(b"host") or "localhost").lower()
         if self.loopback_only and not cannot_be_rebound(host):
             raise Refusal(

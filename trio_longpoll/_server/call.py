@@ -33,16 +33,15 @@ WHOLE_BYTES = 256 * 1024
 #: How many requests may read on past a spent budget. With two, one slow sender holds up no one.
 OVERDRAFTS = 2
 
-#: Shorter bodies get room first. A body lets them overtake it for only a second for each of this
-#: many bytes of its length, so none starves.
+#: Shorter bodies get room first. So that a long one does not starve, later ones may overtake it
+#: only for a while: one second for each of this many bytes of its length.
 BYTES_PER_SECOND_OF_YIELDING = 4 * MIB
 
 #: A request that reads on past the budget keeps others waiting. It is refused if it sends fewer
 #: bytes than this in a second, and under half of what one of those others has been sending.
 SLOW_BYTES = MIB
 
-ALWAYS: Headers = ((b"cache-control", b"no-store"), (b"x-content-type-options", b"nosniff"))
-
+COMMON_HEADERS: Headers = ((b"cache-control", b"no-store"), (b"x-content-type-options", b"nosniff"))
 
 Message = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Message]]
@@ -50,7 +49,7 @@ Send = Callable[[Message], Awaitable[None]]
 
 
 class ASGIExchange:
-    """An ASGI request, in the shape of the built-in server's ``Exchange``, which has the rules."""
+    """An ASGI request, with the same methods as the built-in server's ``Exchange``."""
 
     def __init__(self, scope: Message, receive: Receive, send: Send, send_timeout: float) -> None:
         self.method: str = scope["method"]
@@ -154,7 +153,7 @@ class RouteCall:
     #: Who is calling. It is set once the route's right has been checked.
     caller: Caller = NOBODY
     #: Sent with whatever the answer is.
-    response_headers: Headers = ALWAYS
+    response_headers: Headers = COMMON_HEADERS
     #: What follows the route's own part of the path, decoded.
     tail: str = ""
     _claim: Claim | None = None

@@ -25,7 +25,7 @@ NO_FIELDS: Mapping[str, object] = {}
 Delivery = tuple[Batch, Mapping[str, object]]
 
 
-@attrs.define(eq=False, weakref_slot=False)
+@attrs.define(eq=False, repr=False, weakref_slot=False)
 class Feed:
     """The subscription of one long poll or stream.
 
@@ -149,4 +149,5 @@ def behind(hub: Hub) -> SourceUnavailableError:
 
 
 def asked_whole(cursors: Mapping[Name, str | None]) -> Names:
+    """The names for which the caller has no cursor, and so gets the current state."""
     return Names.of(name for name, cursor in cursors.items() if cursor is None)

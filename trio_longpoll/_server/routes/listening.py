@@ -53,7 +53,7 @@ class Listening:
         self._hub.freshness.observers.append(self._announce_freshness)
 
     def close(self) -> None:
-        """End every poll and stream, each with a word to its caller."""
+        """End every poll and stream, and tell each caller that the server is stopping."""
         self.closed = True
         if self._announce_freshness in self._hub.freshness.observers:
             self._hub.freshness.observers.remove(self._announce_freshness)
@@ -170,7 +170,7 @@ class Listening:
         if (frame := frame_nowait(batch)) is not None and frame.is_small:
             self._last_first_batch = batch
         await answer.send_event((batch, fields))
-        del batch, fields, frame
+        del batch, fields, frame  # Under ASGI this task lasts as long as the stream.
         if exchange.method == "HEAD":
             await exchange.finish()
         elif isinstance(exchange, Exchange):

@@ -167,7 +167,7 @@ async def _current(call: RouteCall) -> Update | None:
 
 
 def author_of(call: RouteCall) -> str | None:
-    """The name of the caller's token. A relay says whom it writes for, which is only its word."""
+    """The name of the caller's token. A relay adds whom it writes for, which is not checked."""
     name = call.caller.name
     if claimed := call.parameter("author")[:LONGEST_MESSAGE]:
         return f"{claimed} via {name or 'anonymous'}"

@@ -110,6 +110,23 @@ async def test_a_replica_that_fails_its_own_keys_is_still_ejected(autojump_clock
         assert state(router, home) == "ejected"
 
 
+@pytest.mark.parametrize(("ids", "sick"), [("abcd", "ab"), ("abcde", "ab"), ("abcdefgh", "abc")])
+async def test_replicas_that_fail_together_do_not_excuse_each_other(autojump_clock, ids, sick):
+    async def serve(id, request):
+        await trio.sleep(0.001 if id in sick else 0.5)
+        return Reply(None, failed=id in sick)
+
+    async with open_host() as host:
+        for id in ids:
+            host.notify_changed({f"replicas/s/{id}": {"address": id, "max_ongoing_requests": 2}})
+        transport = LocalTransport({id: partial(serve, id) for id in ids})
+        async with open_router(host, "s", transport) as router, trio.open_nursery() as nursery:
+            for _ in range(40 * len(ids)):  # For five seconds, at twice what all could take.
+                nursery.start_soon(router.call, None)
+                await trio.sleep(1 / (8 * len(ids)))
+            assert {id for id in ids if state(router, id) == "ejected"} == set(sick)
+
+
 async def test_an_outage_of_the_whole_service_ejects_no_one(autojump_clock):
     async with open_fleet("abcd") as (router, fleet):
         for failing in False, True, False:

@@ -35,8 +35,12 @@ def judge(table: Table, attempt: Attempt, run: Run, how: str, silent: bool, now:
     still_hangs = silent and member.heard_at < member.health.ejected_at[0]
     if not (run.errors >= enough or still_hangs):
         return
+
+    def is_suspect(peer: Member) -> bool:
+        return peer in table.ejected or (peer.health.run or Run(0)).errors >= enough
+
     since = member.health.ejected_at[1] if still_hangs else run.first
-    witnesses, rate = attempt.history.of_peers(attempt, run.tenants, since, silent)
+    witnesses, rate = attempt.history.of_peers(attempt, run.tenants, since, silent, is_suspect)
     odds = rate ** min(max(run.errors, enough), LONGEST_RUN)
     run.is_its_own = 2 * witnesses + 1 >= enough and odds < ACCIDENT
     if rule and run.is_its_own and (run.faults >= enough or still_hangs):

@@ -10,7 +10,7 @@ from collections.abc import Callable, Container, Sequence
 from math import inf
 from operator import attrgetter
 from statistics import fmean, median_low
-from typing import Literal, Protocol, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias
 
 from .speed import ENOUGH, Baseline
 
@@ -54,7 +54,12 @@ class History:
         self.added += 1
 
     def of_peers(
-        self, last: Entry, tenants: Container[str | None], since: int, silent: bool
+        self,
+        last: Entry,
+        tenants: Container[str | None],
+        since: int,
+        silent: bool,
+        is_suspect: Callable[[Any], bool],
     ) -> tuple[int, float]:
         """How the other replicas have done with these tenants' calls, while one's went badly.
 
@@ -65,6 +70,10 @@ class History:
             for each in self.entries
             if each.member is not last.member and each.tenant in tenants and each.verdict
         ]
+        # Two sick replicas would each excuse the other, so a minority that fails too is left out.
+        members = {each.member for each in peers}
+        if 2 * len(suspects := set(filter(is_suspect, members))) < len(members):
+            peers = [each for each in peers if each.member not in suspects]
         # When a whole service hangs, calls from just before still end well. They show nothing.
         meanwhile = [each for each in peers if (each.number if silent else each.judged) >= since]
         groups = [peers, meanwhile]

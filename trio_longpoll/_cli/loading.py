@@ -3,7 +3,6 @@
 import json
 import logging
 import math
-import os
 from argparse import Namespace
 from collections.abc import Collection, Mapping
 from contextlib import suppress
@@ -44,10 +43,13 @@ from .writing import (
 logger = logging.getLogger("trio_longpoll.cli")
 
 
+def _is_stream(path: str) -> bool:
+    return path == STDIN or (os.path.exists(path) and not os.path.isfile(path))
+
+
 async def load(options: Namespace) -> None:
     path, read_state = options.file, partial(_read_state, options)
-    is_special = os.path.exists(path) and not os.path.isfile(path)
-    if options.watch and (path == STDIN or is_special):
+    if options.watch and _is_stream(path):
         raise ValueError("--watch needs a regular file, which it can read again")
     if options.watch and options.dry_run:
         raise ValueError("--dry-run shows one version of the file; leave out --watch")

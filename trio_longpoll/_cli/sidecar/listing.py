@@ -108,9 +108,8 @@ class ServerListing:
                 nursery.start_soon(self._turn_routers_away)
             routers = RouterWatch(self.service, self.replica)
             with trio.move_on_at(max(heard_at, trio.current_time()) + options.drain_timeout):
-                while registrar.snapshot_id is None:
-                    await trio.sleep(LOOK_SECONDS)
-                routers.listed_at = registrar.snapshot_id
+                await registrar.has_written.wait()
+                routers.listed_at = registrar.snapshot_id or ""
                 await routers.wait_until_done(options, heard_at, patience)
                 return
             message = "giving up after %g s (--drain-timeout): %s"

@@ -53,6 +53,7 @@ class Registrar:
         self._written: tuple[Lease, str, Replica] | None = None
         #: The snapshot id of our last write that was answered.
         self.snapshot_id: str | None = None
+        self.has_written = trio.Event()
         #: A write that was never answered may have applied all the same.
         self.may_have_written = False
         #: Whether the key held a successor's record when it was last read.
@@ -214,6 +215,7 @@ class Registrar:
         record = to_record(replica) | {MARK: self._mark}
         snapshot_id = await self._source.publish({self.key: record}, lease=lease, expect=expect)
         self._written, self.snapshot_id = (lease, snapshot_id, replica), snapshot_id
+        self.has_written.set()
 
 
 @final

@@ -293,7 +293,9 @@ class Run:
         else:
             # Stop wastes work, routers take turns, and timeouts may eject half of a pool.
             is_tidy = len(case.entrances) == 1 and not case.stop
-            least = 0.75 if is_tidy and "attempt_timeout" not in case.features else 0.4
+            # A server that sheds has no queue, so its workers idle while the router tries for more.
+            tidy = 0.65 if case.sheds_with else 0.75
+            least = tidy if is_tidy and "attempt_timeout" not in case.features else 0.4
             assert share >= least, f"only {share:.0%} of the capacity is useful under overload"
 
 

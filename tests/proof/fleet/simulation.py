@@ -156,8 +156,11 @@ class Run:
                 assert event.replica.id in victims or type(event) is ReplicaAdded, event
 
     def most_failures(self):
-        """What one router needs to learn of a fault twice: the longest outlasts one ejection."""
-        return 2 * (Ejection().failures + CAPACITY - 1)
+        """What one router needs to learn of a fault twice: the longest outlasts one ejection.
+
+        A first run of failures may count for nothing, if a call from before the fault ends well.
+        """
+        return 2 * (Ejection().failures + CAPACITY - 1) + Ejection().failures
 
     async def check_recovery(self):
         """Soon all are listed and usable again, and each entrance can fill every slot."""

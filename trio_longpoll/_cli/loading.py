@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import os
 from argparse import Namespace
 from collections.abc import Collection, Mapping
 from contextlib import suppress

@@ -53,13 +53,13 @@ from ._routing.policies.policy import Candidate as Candidate
 from ._routing.policies.policy import Policy as Policy
 from ._routing.policies.policy import RoutingContext as RoutingContext
 from ._routing.policies.prefix import PrefixAffinity as PrefixAffinity
-from ._routing.protection import Ejection as Ejection
-from ._routing.protection import Hedge as Hedge
-from ._routing.protection import RetryBudget as RetryBudget
 from ._routing.replica import Replica as Replica
 from ._routing.replicas.replica_set import ReplicaSet as ReplicaSet
 from ._routing.replicas.replica_set import ReplicaSetChange as ReplicaSetChange
 from ._routing.router import Router as Router
+from ._routing.settings import Ejection as Ejection
+from ._routing.settings import Hedge as Hedge
+from ._routing.settings import RetryBudget as RetryBudget
 from ._routing.statistics import Histogram as Histogram
 from ._routing.statistics import ReplicaStatistics as ReplicaStatistics
 from ._routing.statistics import RouterStatistics as RouterStatistics

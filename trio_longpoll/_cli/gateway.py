@@ -23,7 +23,7 @@ from .._routing.policies.affinity import ConsistentHash, ModelAffinity
 from .._routing.policies.balancing import PeakEWMA, RandomChoice, RoundRobin
 from .._routing.policies.policy import Policy
 from .._routing.policies.prefix import PrefixAffinity
-from .._routing.protection import Ejection, Hedge, RetryBudget
+from .._routing.settings import Ejection, Hedge, RetryBudget
 from .._stores.memory import open_host
 from .command import COUNT, SECONDS, SHARED, Exit, add_list, add_listening, add_numbers, flag
 from .connecting import DEFAULT_URL, client_context, connect, server_context, variable

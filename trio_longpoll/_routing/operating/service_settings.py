@@ -6,8 +6,7 @@ from typing import Any
 import attrs
 
 from ..._core.arguments import check_number, check_text
-from ..protection import Ejection, Hedge, RetryBudget
-from ..settings import Settings
+from ..settings import Ejection, Hedge, RetryBudget, Settings
 
 _FIELDS = ["split", "drained", "models", *attrs.fields_dict(Settings)]
 _OBJECTS = {"ejection": Ejection, "hedge": Hedge, "retry_budget": RetryBudget}

@@ -10,7 +10,7 @@ import logging
 from functools import partial
 
 from ..events import ReplicaEjected
-from ..protection import Ejection
+from ..settings import Ejection
 from .attempt import Attempt
 from .health import Run
 from .member import Member

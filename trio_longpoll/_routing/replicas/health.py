@@ -17,7 +17,7 @@ import math
 import attrs
 
 from ..._core.tasks.backoff import Backoff
-from ..protection import Ejection
+from ..settings import Ejection
 
 
 @attrs.define(eq=False)

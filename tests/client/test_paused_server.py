@@ -6,6 +6,7 @@ import trio
 from tests.support.batches import values
 from tests.support.serving import Restartable
 from trio_longpoll import SourceUnavailableError, open_client
+from trio_longpoll._core.source import backend_of
 
 
 @pytest.fixture
@@ -92,3 +93,15 @@ async def test_healthy_heartbeats_cause_no_probes(server, spare, network):
         network.on_connect = made.append
         await trio.sleep(100)
     assert made == []
+
+
+async def test_the_log_tells_a_lease_that_was_given_up_from_one_that_ended(server, network, caplog):
+    async with open_client(server.url) as client:
+        async with client.lease(10) as lease:
+            await backend_of(server.host).revoke(lease.id)
+            await lease.wait_lost()
+        assert f"{lease.id} is lost, and its keys with it" in caplog.text
+        async with client.lease(10) as lease:
+            freeze(network, server.port)
+            await lease.wait_lost()
+        assert f"{lease.id} was not renewed in time, so its keys may expire" in caplog.text

@@ -175,7 +175,9 @@ class Backend(ABC):
 
     async def _keep_alive(self, keeper: LeaseKeeper, asked_at: float) -> None:
         await keeper.keep_alive(self.renew, asked_at, times_out=not self.expires_leases)
-        if not self.hub.guard.closed:
+        if keeper.timed_out:
+            logger.warning("lease %s was not renewed in time, so its keys may expire", keeper.id)
+        elif not self.hub.guard.closed:
             logger.warning("lease %s is lost, and its keys with it", keeper.id)
 
     async def _give_up(self, keeper: LeaseKeeper) -> None:

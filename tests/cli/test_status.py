@@ -162,6 +162,12 @@ async def test_it_looks_twice_at_a_late_report_since_a_clock_may_be_behind(cli, 
     assert "1 router reporting" in out and "router dead is left out" in out and " s ago" in out
 
 
+async def test_a_late_report_is_not_blamed_on_its_router_alone(cli, host):
+    # A server that hangs, or a relay of one, holds up every report long before it counts as stale.
+    host.notify_changed({"_routers/llm/well": {"format": 1, "time": time.time() - 5}})
+    assert "or the state server hangs" in (await cli("status", "--json"))[1]
+
+
 async def test_a_named_service_is_shown_without_those_whose_names_start_alike(cli, host):
     await host.publish({"_services/s": {}, "_services/s2": {}, "replicas/s2/a": {"address": "a"}})
     status = json.loads((await cli("status", "s", "--json"))[1])

@@ -22,7 +22,7 @@ from .verdicts import SEVERITIES, Severity, Views, judge, judge_callers
 
 RECORDS, SETTINGS, REPORTS = PREFIXES = ("replicas/", "_services/", "_routers/")
 
-LATE = "the router has died, or is cut off"
+LATE = "the router has died or is cut off, or the state server hangs"
 NO_REPORTS = (
     "no router reports, so health and traffic are unknown; "
     "a gateway or a router on a client reports if its token may write `_routers/`"

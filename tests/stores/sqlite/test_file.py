@@ -196,6 +196,23 @@ async def test_a_publish_fails_cleanly_while_another_program_writes(path, monkey
         assert await state_of(source) == {"b": 1}
 
 
+async def test_the_log_says_once_why_writes_fail_and_when_they_work(path, monkeypatch, caplog):
+    caplog.set_level("INFO", "trio_longpoll.sqlite")
+    monkeypatch.setattr(file, "BUSY_SECONDS", 0)
+    async with open_sqlite(path) as source:
+        with closing(sqlite3.connect(path)) as other:
+            other.execute("BEGIN IMMEDIATE")
+            for key in "ab":
+                with pytest.raises(SourceUnavailableError):
+                    await source.publish({key: 1})
+        for key in "ab":
+            await source.publish({key: 1})
+    assert caplog.messages == [
+        f"cannot write to {path}: another program is writing to it",
+        f"{path} takes writes again",
+    ]
+
+
 async def test_publishes_that_share_a_commit_wait_for_another_program_once(path, monkeypatch):
     async def publish(key):
         with pytest.raises(SourceUnavailableError, match="another program"):

@@ -67,7 +67,7 @@ class SQLiteBackend(Backend):
         #: Leases whose time is up, until the file has that too.
         self._expired: set[str] = set()
         self._queue: dict[QueuedWrite, None] = {}
-        self._large_is_due = False
+        self._large_is_due = self._writes_fail = False
         self._idle_writer = trio.lowlevel.ParkingLot()
         # The application's threads, which fill trio's default limiter, must not hold up the disk.
         self._in_thread = partial(trio.to_thread.run_sync, limiter=trio.CapacityLimiter(1))
@@ -199,8 +199,14 @@ class SQLiteBackend(Backend):
         try:
             await self._in_thread(self._file.write, group)
         except LongPollError as error:
+            if isinstance(error, SourceUnavailableError) and not self._writes_fail:
+                self._writes_fail = True
+                logger.warning("%s", error)
             await self._fail(requests, error)
         else:
+            if self._writes_fail:
+                self._writes_fail = False
+                logger.info("%s takes writes again", self._file.path)
             await group.apply()
             for lease_id in group.ended:
                 self._expired.discard(lease_id)

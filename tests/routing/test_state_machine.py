@@ -1,9 +1,8 @@
 """A real router, driven one step at a time by Hypothesis, against its promises."""
 
 import queue
-import random
 from collections import Counter
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 from functools import partial
 
 import attrs
@@ -13,6 +12,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 from trio.testing import MockClock, wait_all_tasks_blocked
 
+from tests.support.seeding import seeded
 from trio_longpoll import (
     BackPressureError,
     ConsistentHash,
@@ -115,7 +115,9 @@ class RouterMachine(RuleBasedStateMachine):
         seed=st.integers(0, 9),
     )
     def open(self, policy, seed):
-        random.seed(seed)
+        # Hypothesis needs the same steps to give the same run, so trio's order is seeded too.
+        self.stack = ExitStack()
+        self.stack.enter_context(seeded(seed))
         self.requests, self.sent, self.down, self.connections = [], [], set(), 0
         self.expected_callbacks, self.callbacks = Counter(), Counter()
         #: Replicas that may offer fewer slots than they list, or hold calls from an earlier life.
@@ -270,7 +272,8 @@ class RouterMachine(RuleBasedStateMachine):
             assert all(request.pending.done for request in self.requests)
             assert self.connections == len(self.router.statistics().replicas)
         finally:
-            self.stepper.finish()
+            with self.stack:
+                self.stepper.finish()
         assert self.callbacks == self.expected_callbacks
         assert self.connections == 0
 

@@ -200,7 +200,7 @@ async def test_uploads_that_stall_get_408_and_their_replica_is_not_blamed():
             for _ in range(10):
                 assert (await rig.send(stalling)).error == (408, "request_timeout")
             nursery.cancel_scope.cancel()
-        assert rig.statistics.ejections == 0
+        assert (rig.statistics.ejections, rig.statistics.failures) == (0, 0)
 
 
 async def test_a_body_past_the_limit_gets_413_however_it_is_framed():

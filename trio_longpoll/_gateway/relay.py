@@ -422,11 +422,14 @@ class Relay:
         """Give back the slot and the connections first, so that a slow caller holds neither."""
         call, door, attempt = self._call, self._door, self._call.attempt
         if not call.has_left:
+            failure = error
             if attempt is not None and attempt.is_streaming and error is None:
                 door.stream_ended(attempt, attempt.reply_seconds or 0)
             elif attempt is not None and self._awaits_caller():
-                door.excuse(attempt)  # Otherwise a slow caller could get a replica ejected.
-            door.leave(call, error=error)
+                # A slow caller must neither get a replica ejected nor make its service look sick.
+                door.excuse(attempt)
+                failure = None
+            door.leave(call, error=failure)
         self._passage.waited = attempt.waited if attempt else door.clock() - call.since
         self._answer = self._upload = None
         while self._connections:

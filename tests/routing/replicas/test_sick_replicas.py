@@ -234,6 +234,16 @@ async def test_a_router_that_was_paused_blames_no_replica_for_its_timeouts(autoj
         assert router.statistics().ejections == 0
 
 
+async def test_a_router_that_was_paused_takes_no_replica_for_slow(autojump_clock):
+    async with open_fleet("abc") as (router, fleet):
+        set_seconds(fleet, others=0.05)
+        await spread(router, 100)
+        call = router.submit(None)
+        await wait_all_tasks_blocked()
+        autojump_clock.jump(18)
+        assert (await spread(router, 60))[await call.result()] >= 10
+
+
 async def test_a_router_that_was_paused_blames_no_replica_for_its_probes(autojump_clock):
     async with open_fleet() as (_, fleet):
         fleet.add("a")

@@ -89,9 +89,11 @@ class Speed:
 
     def answered(self, baseline: Baseline, seconds: float, now: float) -> None:
         """Take in a good reply."""
-        kept = exp((self.learnt_at - now) / DECAY)
+        # Earlier replies fade only until this call began. Else one long call would outweigh them
+        # all, although it may be long only because this process was paused.
+        kept = exp(min(0, self.learnt_at - (now - seconds)) / DECAY)
+        self.highest = max(seconds, self.highest * exp((self.learnt_at - now) / DECAY))
         self.learnt_at = now
-        self.highest = max(seconds, kept * self.highest)
         self.mean = self.mean + (seconds - self.mean) / 4 if self.mean else seconds
         replies = self._replies = (1 - 1 / REPLIES) * kept * self._replies + 1
         self._excess += (baseline.add(seconds, self._excess, now) - self._excess) / replies

@@ -132,7 +132,8 @@ def add_flags(parser: ArgumentParser) -> None:
     )
     add_seconds("--check-interval", 1, "the time between checks")
     add_seconds("--check-timeout", 5, "the time that a check may take")
-    add("--check-failures", type=int, default=3, metavar="N", help="unlist after N (default: 3)")
+    why = "mark the server unhealthy after N failures in a row (default: 3)"
+    add("--check-failures", type=int, default=3, metavar="N", help=why)
     add("--check-tls-ca", metavar="FILE", help="the authority of the server's certificate")
 
     add = parser.add_argument_group("stopping").add_argument

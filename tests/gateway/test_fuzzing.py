@@ -83,6 +83,7 @@ JSON = st.recursive(
 @example(b'{"model": "\xff"}')
 @example(b'{"prompt": [1' + b"0" * 5000 + b"]}")
 @example(b'{"model": "a", "model": "b"}')
+@example(b'{"model": 5, "x": NaN}')
 def test_any_body_is_read_without_an_error_and_its_model_is_the_one_that_a_replica_sees(body):
     if (fields := reading.read_json(body)) is not None:
         if isinstance(fields.model, str):

@@ -81,11 +81,16 @@ def _read(decode: Callable[[Any], T], body: bytes | bytearray) -> T | None:
     except _UNREADABLE:
         pass
     # Engines take what Python's own reader takes: half an emoji, NaN, a byte order mark, UTF-16.
+    # Of numbers, only tokens matter here. The others are replaced by ones that msgspec can read.
     try:
-        loose = json.loads(body, parse_constant=str, parse_float=str, parse_int=str)
+        loose = json.loads(body, parse_constant=len, parse_float=len, parse_int=_few_digits)
         return decode(json.dumps(loose, ensure_ascii=False).encode(errors="replace"))
     except _UNREADABLE:
         return None
+
+
+def _few_digits(number: str) -> int:
+    return int(number[:18])
 
 
 def read_conversation(fields: Fields, messages: Any) -> tuple[str | None, str | None]:

@@ -205,7 +205,7 @@ class RouterMachine(RuleBasedStateMachine):
     @rule(index=st.integers(0, 8), ending=st.sampled_from(list(ENDINGS)))
     def end(self, index, ending):
         request = self.running()[index % len(self.running())]
-        if ending in ("busy", "failure", "unreachable"):  # One that keeps failing is held back too.
+        if ending in ("busy", "failure", "lost", "unreachable"):  # Each can hold a replica back.
             self.refused_at[request.at] = 0
         elif ending == "died":
             self.died.add(request.at)

@@ -257,8 +257,9 @@ class Run:
         for each in (read() for read in self.statistics):
             held = sum(replica.in_flight for replica in each.replicas.values())
             assert not (each.queued or each.in_flight or held), "a slot has not come back"
-            # One that is far behind with abandoned work looks just like one that hangs.
-            is_behind = self.case.finishes_abandoned and any(s.backed_up_at for s in self.servers)
+            # One that is far behind with abandoned work, or another router's, seems to hang.
+            has_unseen_work = self.case.finishes_abandoned or len(self.case.entrances) > 1
+            is_behind = has_unseen_work and any(s.backed_up_at for s in self.servers)
             may_fail = is_behind or "attempt_timeout" in self.case.features
             assert may_fail or not each.ejections, "a replica is ejected for being busy"
         runs = Counter(tag for each in self.servers for _, tag in each.arrivals)

@@ -19,7 +19,7 @@ from .faults import (
     kind_of,
     lasting,
 )
-from .fleet import COMMAND, open_fleet, open_http
+from .fleet import COMMAND, model_of, open_fleet, open_http
 from .load import Load
 from .truth import WELL_WITHIN, judge_status, keep_looking
 from .vitals import SLACK, Vitals
@@ -82,9 +82,11 @@ async def run_drill(directory, seconds, seed, at_once=2):
             await trio.run_process([*COMMAND, *configure], cwd=ROOT, capture_stdout=True)
             await disturb(seconds / 3, warming_up=True)
             # Requests pile up behind a paused gateway, and Python keeps the memory that they took.
-            # So let it reach that peak before it is watched.
+            # So let it reach that peak, which a flood doubles, before it is watched.
             faults.append(peak := Fault("gateway-0", "pause", LONGEST_PAUSE, 0, False, False))
-            await inflict(peak, fleet[peak.name], say)
+            async with trio.open_nursery() as flooding:
+                flooding.start_soon(flood)
+                await inflict(peak, fleet[peak.name], say)
             await trio.sleep(5)
             async with trio.open_nursery() as watching:
                 ours = [name for name in fleet if kind_of(name) != "etcd"]
@@ -175,7 +177,8 @@ def judge_ordinary(calls, faults):
 def judge_calls(calls, faults, ledger):
     """A call may fail only if it cannot be repeated, and a fault hit its path while it ran.
 
-    The flood's own calls may fail too, and no others because of it.
+    The flood's own calls may fail too. Others may be shed only if it finds their model short of a
+    replica: the rest then queue more than they can work off in time, before a router can tell.
     """
     calls = [call for call in calls if call.tenant != "flood"]
     failed = [call for call in calls if call.error]
@@ -196,6 +199,12 @@ def judge_calls(calls, faults, ledger):
         causes[
             f"{call.method} {call.error.partition(':')[0]} at {call.gateway}, during {context}"
         ] += 1
+        is_flooded = any(each.action == "flood" and each.name == call.model for each in during)
+        is_short = any(
+            kind_of(f.name) in REPLICAS and model_of(f.name) == call.model for f in during
+        )
+        if is_flooded and is_short and call.error.startswith("503 overloaded"):
+            continue
         if call.avoidable or not any(fault.may_break(call) for fault in during):
             yield f"{call} failed during {context}"
     for cause, count in causes.items():

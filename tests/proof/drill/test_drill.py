@@ -47,6 +47,15 @@ def test_only_a_request_that_a_fault_cut_off_may_fail(name, action, avoidable, l
     assert len(list(judge_calls([call], [fault], ledger))) == problems
 
 
+@pytest.mark.parametrize(("out", "problems"), [("native-1", 0), ("native-0", 1), ("relay-0", 1)])
+def test_a_flood_may_shed_others_only_while_their_model_is_short_of_a_replica(out, problems):
+    hits = ("chat", "flood"), (out, "restart")
+    faults = [Fault(*each, 1, 0, False, False, began=0, ended=2) for each in hits]
+    shed = {"error": "503 overloaded", "avoidable": True}
+    call = Call(1, "POST", "/v1/chat/completions", 0, began=1, ended=2, **shed)
+    assert len(list(judge_calls([call], faults, []))) == problems
+
+
 @pytest.mark.parametrize("trouble", [{"error": "500"}, {"ended": 20}], ids=["failing", "waiting"])
 @pytest.mark.parametrize(
     ("sick_from", "sick_until", "wrong"), [(14, 34, 0), (17, 34, 1), (14, 37, 1)]

@@ -200,10 +200,8 @@ def judge_calls(calls, faults, ledger):
             f"{call.method} {call.error.partition(':')[0]} at {call.gateway}, during {context}"
         ] += 1
         is_flooded = any(each.action == "flood" and each.name == call.model for each in during)
-        is_short = any(
-            kind_of(f.name) in REPLICAS and model_of(f.name) == call.model for f in during
-        )
-        if is_flooded and is_short and call.error.startswith("503 overloaded"):
+        short_of = {model_of(each.name) for each in during if kind_of(each.name) in REPLICAS}
+        if is_flooded and call.model in short_of and call.error.startswith("503 overloaded"):
             continue
         if call.avoidable or not any(fault.may_break(call) for fault in during):
             yield f"{call} failed during {context}"

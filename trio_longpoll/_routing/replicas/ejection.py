@@ -37,7 +37,8 @@ def judge(table: Table, attempt: Attempt, run: Run, how: str, silent: bool, now:
         return
 
     def is_suspect(peer: Member) -> bool:
-        return peer in table.ejected or (peer.health.run or Run(0)).errors >= enough
+        # A shorter run may come of the same few bad requests, and then it does excuse this one.
+        return peer in table.ejected or (peer.health.run or Run(0)).errors >= 2 * enough
 
     since = member.health.ejected_at[1] if still_hangs else run.first
     witnesses, rate = attempt.history.of_peers(attempt, run.tenants, since, silent, is_suspect)

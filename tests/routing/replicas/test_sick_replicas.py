@@ -244,6 +244,23 @@ async def test_a_router_that_was_paused_takes_no_replica_for_slow(autojump_clock
         assert (await spread(router, 60))[await call.result()] >= 10
 
 
+async def test_late_answers_after_a_hang_of_all_make_no_replica_seem_slow(autojump_clock):
+    async def call():
+        began = trio.current_time()
+        answered_by = await router.call(over if 10 < began < 18 else None)
+        shares[answered_by] += began > 20
+
+    over, shares = trio.Event(), Counter()
+    async with open_fleet("abc", capacity=100) as (router, fleet), trio.open_nursery() as nursery:
+        set_seconds(fleet, others=0.05)
+        for turn in range(280):
+            nursery.start_soon(call)
+            await trio.sleep(0.1)
+            if turn == 180:
+                over.set()
+    assert min(shares[id] for id in "abc") >= 5, shares
+
+
 async def test_a_router_that_was_paused_blames_no_replica_for_its_probes(autojump_clock):
     async with open_fleet() as (_, fleet):
         fleet.add("a")

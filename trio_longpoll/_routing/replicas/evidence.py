@@ -34,7 +34,14 @@ def answered(table: Table, attempt: Attempt, seconds: float, now: float) -> None
     speed = member.speed
     # The rest is costly, so learn from only a few hundred ordinary replies a second.
     if now - speed.learnt_at >= 4 * JITTER or seconds > speed.highest or speed.seems_slow:
-        speed.answered(history.baseline, seconds, now)
+        baseline = history.baseline
+        if now - baseline.answered_at > baseline.long and _most_are_silent(attempt, now):
+            baseline.hang_ended_at = now
+        if now - seconds < baseline.hang_ended_at:  # A hang of the pool makes no one replica slow.
+            baseline.add(seconds, 0, now)
+            speed.clear_floor()
+        else:
+            speed.answered(baseline, seconds, now)
         _learn_limit(table, attempt, seconds, now)
     elif member.limit.lost_share or member.slots.capacity < member.replica.max_ongoing_requests:
         _learn_limit(table, attempt, seconds, now)
@@ -132,6 +139,16 @@ def unanswered(
         attempt.verdict = "fault" if seconds > baseline.long else None
         attempt.judged = table.attempts
         attempt.history.add(attempt)
+
+
+def _most_are_silent(attempt: Attempt, now: float) -> bool:
+    """Whether most of a pool has long owed an answer, counting the one that has just given it."""
+    members, long = attempt.pool.healthy, attempt.history.baseline.long
+    if 2 * attempt.pool.in_flight <= len(members):  # Saves looking through a large, quiet pool.
+        return False
+    owing = (each for each in members if type(each) is Member and each.owes_an_answer)
+    silent = sum(now - max(each.heard_at, each.asked_at) > long for each in owing)
+    return silent > 0 and 2 * (silent + 1) > len(members)
 
 
 def _count(

@@ -103,5 +103,7 @@ async def inflict(fault, program, say):
         if fault.moves:
             program.port = lasting_port()
         await program.start()
+        if kind_of(fault.name) == "gateway":
+            await trio.sleep(3)  # Until it has reported calls, a pause would pass for idleness.
     fault.ended = trio.current_time()
     say(f"{program.name} is back")

@@ -61,7 +61,8 @@ class Call:
         return MODELS.get(self.path, "")
 
     def body(self):
-        text = (f"{self.number}," * self.size)[: self.size]
+        # Prompts repeat, or a gateway's memory of them would still be filling while it is watched.
+        text = (f"{self.number % 100}," * self.size)[: self.size]
         return (json.dumps({"model": self.model, "input": text}) if self.model else text).encode()
 
 

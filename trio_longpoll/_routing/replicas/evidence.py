@@ -35,13 +35,10 @@ def answered(table: Table, attempt: Attempt, seconds: float, now: float) -> None
     # The rest is costly, so learn from only a few hundred ordinary replies a second.
     if now - speed.learnt_at >= 4 * JITTER or seconds > speed.highest or speed.seems_slow:
         baseline = history.baseline
-        if now - baseline.answered_at > baseline.long and _most_are_silent(attempt, now):
+        # A shorter silence may only be a burst of costly requests.
+        if now - baseline.answered_at > ENOUGH * baseline.long and _most_are_silent(attempt, now):
             baseline.hang_ended_at = now
-        if now - seconds < baseline.hang_ended_at:  # A hang of the pool makes no one replica slow.
-            baseline.add(seconds, 0, now)
-            speed.clear_floor()
-        else:
-            speed.answered(baseline, seconds, now)
+        speed.answered(baseline, seconds, now)
         _learn_limit(table, attempt, seconds, now)
     elif member.limit.lost_share or member.slots.capacity < member.replica.max_ongoing_requests:
         _learn_limit(table, attempt, seconds, now)

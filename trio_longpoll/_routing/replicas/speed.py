@@ -95,10 +95,13 @@ class Speed:
         self.highest = max(seconds, self.highest * exp((self.learnt_at - now) / DECAY))
         self.learnt_at = now
         self.mean = self.mean + (seconds - self.mean) / 4 if self.mean else seconds
-        replies = self._replies = (1 - 1 / REPLIES) * kept * self._replies + 1
-        self._excess += (baseline.add(seconds, self._excess, now) - self._excess) / replies
-        proved = self._excess - sqrt(baseline.variance / replies)
-        self._believed = proved if exp(proved) > NOTICEABLE else 0.0
+        if now - seconds < baseline.hang_ended_at:  # A hang of the pool makes no one replica slow.
+            baseline.add(seconds, 0, now)
+        else:
+            replies = self._replies = (1 - 1 / REPLIES) * kept * self._replies + 1
+            self._excess += (baseline.add(seconds, self._excess, now) - self._excess) / replies
+            proved = self._excess - sqrt(baseline.variance / replies)
+            self._believed = proved if exp(proved) > NOTICEABLE else 0.0
         self.clear_floor()
 
     def clear_floor(self) -> None:

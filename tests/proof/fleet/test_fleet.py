@@ -24,6 +24,10 @@ def test_a_fleet_makes_progress_through_random_faults_and_recovers(first):
     run_seeds(simulation, range(first, first + 20))
 
 
+def test_a_replica_that_hangs_under_overload_costs_its_healthy_peers_no_slots():
+    run_seeds(simulation, [663, 8215])
+
+
 @pytest.mark.parametrize("module", [ordinary, simulation])
 def test_a_seed_replays_exactly(module):
     module.simulate(2, first := [])

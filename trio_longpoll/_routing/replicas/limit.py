@@ -110,11 +110,10 @@ class Limit:
         """End the round if it is complete, with a cut or with growth."""
         if len(self._round) < max(ENOUGH / 2, self.calls - streams):
             return
-        time, calm = fmean(self._round), self._times.calm()
-        if exp(time) > max(self.target, NOTICEABLE * exp(calm)):
+        if self._is_too_slow(time := fmean(self._round)):
             self._cut(taken, streams, time, now)
             return
-        keeps_up = exp(time - calm) < sqrt(NOTICEABLE)
+        keeps_up = exp(time - self._times.calm()) < sqrt(NOTICEABLE)
         self.calls += max(1, (self.calls - streams) / 4) if keeps_up else 1
         if self.calls >= capacity:
             self.lift()
@@ -168,7 +167,7 @@ class Limit:
             self.calls = max(taken + 1, peer.calls)
             self.keep(now)
             self._begin_round(now)
-            if taken > streams and exp(self._times.recent) > self.target:
+            if taken > streams and self._is_too_slow(self._times.recent):
                 self._cut(taken, streams, self._times.recent, now)
 
     def share(self, flood: Times, taken: int, streams: int, now: float) -> None:
@@ -176,6 +175,10 @@ class Limit:
         if self.target:
             self.target, self._times = 0, attrs.evolve(flood, calmest=flood.calmest.copy())
             self._cut(taken, streams, flood.recent, now)
+
+    def _is_too_slow(self, time: float) -> bool:
+        """A replica that is as quick as ever has no queue to cut, whatever the target."""
+        return exp(time) > max(self.target, NOTICEABLE * exp(self._times.calm()))
 
     def _cut(self, taken: int, streams: int, time: float, now: float) -> None:
         """Of the calls that wait for an answer, keep about those that it is working on."""

@@ -257,7 +257,8 @@ class ChangeSet(Timeline):
     def learn_removals(self, removed: Iterable[tuple[str, str]]) -> None:
         """Take in the ids at which keys were removed, as a ``RemovalHistory`` has them."""
         ids = {key: snapshot_id for key, snapshot_id in removed if key not in self.updates}
-        self._enter([key for key in ids if key not in self._removals])
+        # One that is known already may have been set and removed again since, so it too is news.
+        self._enter(ids)
         for key, snapshot_id in ids.items():
             known = self._removals.get(key)
             self._removals[key] = Removal(snapshot_id, known is not None and known.expired)

@@ -174,11 +174,25 @@ def judge_ordinary(calls, faults):
         yield "no stream lasted its minute"
 
 
+def may_be_shed(call, during, faults):
+    """Whether a flood of the call's model has met a fault on the call's path.
+
+    With a replica out, the rest queue more than they can work off before a router can tell. And a
+    gateway that was paused takes the pause for its replicas' time, so it expects too long a wait.
+    """
+    floods = [each for each in faults if each.action == "flood" and each.name == call.model]
+    for fault in during:
+        is_its_replica = kind_of(fault.name) in REPLICAS and model_of(fault.name) == call.model
+        meets_a_flood = any(f.began < fault.ended and fault.began < f.ended for f in floods)
+        if meets_a_flood and (is_its_replica or fault.name == call.gateway):
+            return True
+    return False
+
+
 def judge_calls(calls, faults, ledger):
     """A call may fail only if it cannot be repeated, and a fault hit its path while it ran.
 
-    The flood's own calls may fail too. Others may be shed only if it finds their model short of a
-    replica: the rest then queue more than they can work off in time, before a router can tell.
+    The flood's own calls may fail too, and no others because of it alone.
     """
     calls = [call for call in calls if call.tenant != "flood"]
     failed = [call for call in calls if call.error]
@@ -199,9 +213,7 @@ def judge_calls(calls, faults, ledger):
         causes[
             f"{call.method} {call.error.partition(':')[0]} at {call.gateway}, during {context}"
         ] += 1
-        is_flooded = any(each.action == "flood" and each.name == call.model for each in during)
-        short_of = {model_of(each.name) for each in during if kind_of(each.name) in REPLICAS}
-        if is_flooded and call.model in short_of and call.error.startswith("503 overloaded"):
+        if call.error.startswith("503 overloaded") and may_be_shed(call, during, faults):
             continue
         if call.avoidable or not any(fault.may_break(call) for fault in during):
             yield f"{call} failed during {context}"

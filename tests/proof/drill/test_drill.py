@@ -47,11 +47,13 @@ def test_only_a_request_that_a_fault_cut_off_may_fail(name, action, avoidable, l
     assert len(list(judge_calls([call], [fault], ledger))) == problems
 
 
-@pytest.mark.parametrize(("out", "problems"), [("native-1", 0), ("native-0", 1), ("relay-0", 1)])
-def test_a_flood_may_shed_others_only_while_their_model_is_short_of_a_replica(out, problems):
+@pytest.mark.parametrize(
+    ("out", "problems"), [("native-1", 0), ("gateway-0", 0), ("native-0", 1), ("gateway-1", 1)]
+)
+def test_a_flood_may_shed_others_only_if_it_meets_a_fault_on_their_path(out, problems):
     hits = ("chat", "flood"), (out, "restart")
     faults = [Fault(*each, 1, 0, False, False, began=0, ended=2) for each in hits]
-    shed = {"error": "503 overloaded", "avoidable": True}
+    shed = {"error": "503 overloaded", "avoidable": True, "gateway": "gateway-0"}
     call = Call(1, "POST", "/v1/chat/completions", 0, began=1, ended=2, **shed)
     assert len(list(judge_calls([call], faults, []))) == problems
 

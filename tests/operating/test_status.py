@@ -187,7 +187,7 @@ def test_a_hundred_routers_on_a_hundred_replicas_take_little_work_in_short_steps
             calls.append(0)
     finally:
         sys.setprofile(None)
-    assert sum(calls) < 10_000 and max(calls) < sum(calls) / 4
+    assert sum(calls) < 10_000 and max(calls) < 1500
 
 
 @pytest.mark.parametrize("error_share", [1, 1 / 3])

@@ -150,7 +150,14 @@ def test_a_reader_keeps_focus_selection_and_click_while_replicas_change(page):
         expect(first.locator(".id")).to_have_text(list("cabdef"))
 
 
+def hide_the_notice(page):
+    """On a busy machine, a notice of slow answers comes and goes, and moves all that is below."""
+    hide = "document.getElementById('notice').style.display = 'none'"
+    page.add_init_script(f"addEventListener('DOMContentLoaded', () => {hide})")
+
+
 def test_replicas_that_come_above_those_in_view_move_nothing(page):
+    hide_the_notice(page)
     state = {key: value for name in "abcdefgh" for key, value in records(name, "xyz").items()}
     with served(state) as (url, publish):
         page.goto(url)
@@ -269,6 +276,7 @@ def test_a_server_that_stops_answering_is_not_live_after_two_polls(page):
 
 def test_any_of_sixty_services_is_found_and_a_card_that_is_being_read_stays_put(page):
     names = [f"service-{number:02}" for number in range(60)]
+    hide_the_notice(page)
     page.set_viewport_size(PHONE)
     with served({f"replicas/{name}/a": {"address": "a"} for name in names}) as (url, publish):
         page.goto(url)
@@ -280,19 +288,14 @@ def test_any_of_sixty_services_is_found_and_a_card_that_is_being_read_stays_put(
             page.keyboard.press("Tab")
         summary = page.locator("summary", has_text="service-57")
         expect(summary).to_be_focused()
-
-        def place():
-            """Within the view: on a busy machine, a notice of slow answers can come above that."""
-            return summary.bounding_box()["y"] - page.locator("#services-view").bounding_box()["y"]
-
-        top = place()
+        top = summary.bounding_box()["y"]
         publish({f"replicas/{name}/bad": None for name in ("service-57", "service-50")})
         expect(summary).to_contain_text("1 sick")
-        assert abs(place() - top) < 1
+        assert abs(summary.bounding_box()["y"] - top) < 1
         publish({}, remove=["replicas/service-57/a", "replicas/service-57/bad"])
         expect(summary).to_contain_text("0 replicas")
         expect(summary).to_be_focused()
-        assert abs(place() - top) < 1
+        assert abs(summary.bounding_box()["y"] - top) < 1
 
         page.reload()
         expect(page.get_by_label("Filter services")).to_have_value("E-5")

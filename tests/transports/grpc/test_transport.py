@@ -283,14 +283,13 @@ async def test_unary_calls_take_no_thread_each(monkeypatch):
     start = threading.Thread.start
     monkeypatch.setattr(threading.Thread, "start", lambda self: (started.append(self), start(self)))
     async with connect_to_server(unary=[wait], workers=1) as connection:
-        turns.release(2)
-        for _ in range(2):  # The first shows that the method is unary.
-            await connection.call(grpc_request("wait"))
-        started.clear()
-        for at_once in [1] * 50 + [100]:
+        for turn, at_once in enumerate([1] * 52 + [100]):
+            if turn == 2:  # The first call shows that the method is unary, and the second is one.
+                started.clear()
             async with trio.open_nursery() as nursery:
                 for _ in range(at_once):
                     nursery.start_soon(connection.call, grpc_request("wait"))
+                # A call that is answered before trio waits for it would keep no thread.
                 await wait_all_tasks_blocked()
                 turns.release(at_once)
         assert not started  # The channel's one thread and the server's one worker are kept.

@@ -92,7 +92,8 @@ def claim(database: Path) -> Iterator[None]:
                 _lock(_claims[token], fcntl.F_UNLCK, _WHOLE_FILE)
                 os.close(_claims.pop(token))
         return
-    with closing(sqlite3.connect(path, 0, isolation_level=None, check_same_thread=False)) as db:
+    db = sqlite3.connect(path, timeout=0, isolation_level=None, check_same_thread=False)
+    with closing(db):
         try:
             db.execute("PRAGMA journal_mode = OFF")
             db.execute("BEGIN EXCLUSIVE")

@@ -1,10 +1,12 @@
 """Outside programs and child processes."""
 
+import itertools
 import os
+import secrets
 import shutil
 import socket
 import subprocess
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 import pytest
@@ -12,6 +14,8 @@ import trio
 
 ROOT = Path(__file__).resolve().parents[2]
 EXAMPLES = ROOT / "docs" / "examples"
+
+_port_numbers = itertools.count(secrets.randbelow(1300))
 
 
 def require(program):
@@ -25,10 +29,17 @@ def require(program):
 
 
 def free_port():
-    """For programs that cannot be told to pick their own."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """For programs that cannot be told to pick their own.
+
+    Something else could take it before they start, or while they restart. So it is below the range
+    that the kernel picks from, in a block that each worker of pytest has to itself.
+    """
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw")) % 16
+    while True:
+        port = 11_000 + 1300 * worker + next(_port_numbers) % 1300
+        with suppress(OSError), socket.socket() as probe:
+            probe.bind(("127.0.0.1", port))
+            return port
 
 
 async def wait_for_port(port):

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import attrs
 import trio
 
-from .fleet import lasting_port
+from tests.support.programs import free_port
 
 REPLICAS = "uvicorn", "native"
 LONGEST_PAUSE = 14
@@ -101,7 +101,7 @@ async def inflict(fault, program, say):
         say(f"{program.name} has exited with {program.process.returncode}")
         await trio.sleep(fault.seconds)
         if fault.moves:
-            program.port = lasting_port()
+            program.port = free_port()
         await program.start()
         if kind_of(fault.name) == "gateway":
             await trio.sleep(3)  # Until it has reported calls, a pause would pass for idleness.

@@ -1,9 +1,7 @@
 """The processes of the drill, started as the manual tells an operator to start them."""
 
 import os
-import random
 import signal
-import socket
 import ssl
 import subprocess
 import sys
@@ -14,7 +12,7 @@ import httpx
 import trio
 
 from tests.support.etcd import run_etcd
-from tests.support.programs import ROOT
+from tests.support.programs import ROOT, free_port
 
 COMMAND = sys.executable, "-m", "trio_longpoll"
 APP = "tests.proof.drill.replica"
@@ -34,15 +32,6 @@ def open_http(timeout):
     return httpx.AsyncClient(timeout=timeout, trust_env=False, verify=_NO_TLS)
 
 
-def lasting_port():
-    """A free port below the kernel's own range, so nothing takes it while its owner is down."""
-    while True:
-        port = random.randrange(20_000, 32_000)
-        with suppress(OSError), socket.socket() as probe:
-            probe.bind(("127.0.0.1", port))
-            return port
-
-
 def is_running(pid):
     try:
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
@@ -56,7 +45,7 @@ class Program:
     def __init__(self, name, directory, ready_path, *command):
         self.name = name
         self.log = directory / f"{name}.log"
-        self.port = lasting_port()
+        self.port = free_port()
         self.process = None
         #: The process that answers requests. Under ``register`` it is not the one that we start.
         self.serving_pid = None

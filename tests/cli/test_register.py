@@ -1,12 +1,13 @@
 """``register`` as a real process, beside real servers."""
 
+import ctypes
 import os
 import signal
 import socket
 import subprocess
 import sys
 import time
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from pathlib import Path
 
 import pytest
@@ -47,10 +48,15 @@ async def changes(host):
         yield changes
 
 
+PIDFD_SEND_SIGNAL, PIDFD_OPEN = 424, 434
+
+
 @asynccontextmanager
 async def watching(*pids):
     """Fail unless these processes, alive on entering, end. None outlives the test."""
-    handles = [os.pidfd_open(int(pid)) for pid in pids]
+    syscall = ctypes.CDLL(None).syscall  # Some builds of Python have no os.pidfd_open.
+    handles = [syscall(PIDFD_OPEN, int(pid), 0) for pid in pids]
+    assert -1 not in handles
     try:
         yield
         with trio.fail_after(20):
@@ -58,8 +64,7 @@ async def watching(*pids):
                 await trio.lowlevel.wait_readable(handle)
     finally:
         for handle in handles:
-            with suppress(ProcessLookupError):
-                signal.pidfd_send_signal(handle, signal.SIGKILL)
+            syscall(PIDFD_SEND_SIGNAL, handle, signal.SIGKILL, None, 0)
             os.close(handle)
 
 

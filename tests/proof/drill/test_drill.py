@@ -17,8 +17,6 @@ SECONDS = 500
 
 @in_the_soak
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
-# httpx leaves this generator open when a gateway is killed in the middle of a request's body.
-@pytest.mark.filterwarnings("ignore:Async generator 'httpx._content.ByteStream:ResourceWarning")
 @pytest.mark.timeout(SECONDS + 700)
 async def test_a_fleet_under_faults_loses_no_retryable_request_and_stays_flat(tmp_path):
     assert await run_drill(tmp_path, SECONDS, seed=Random().randrange(10_000)) == []

@@ -81,7 +81,9 @@ def judge_status(looks, calls, faults, say):
                 wrong.setdefault((look.at // 10, "well"), look)
         elif have_suffered(calls, look.at) and have_suffered(calls, look.until):
             counts["suffered"] += 1
-            if not look.is_sick:
+            # A gateway that wakes from a pause reports before it has read what has waited for it.
+            woken = (f for f in faults if f.action == "pause" and f.name.startswith("gateway"))
+            if not look.is_sick and not any(look.at - 2 < f.ended < look.until for f in woken):
                 wrong.setdefault((look.at // 10, "suffering"), look)
     say(f"{len(looks)} looks at the status; callers {dict(counts)}")
     for (_, how), look in wrong.items():

@@ -86,11 +86,13 @@ async def test_the_page_is_told_of_a_slow_and_a_failing_replica_within_five_seco
     async def view(index):
         await trio.sleep(index / len(screens))  # Later viewers get a status that is being reused.
         while True:
-            [service] = (await ask(server.url, "GET", "/v1/status")).json["services"]
+            answer = (await ask(server.url, "GET", "/v1/status")).json
+            [service] = answer["services"]
+            due = trio.current_time() + poll - answer["age"] % poll
             await trio.sleep(redraw)
             sick = [each for each in service["replicas"] if each["severity"] == "sick"]
             screens[index] = {each["id"]: bool(each["reason"]) for each in sick}
-            await trio.sleep(poll - redraw)
+            await trio.sleep_until(due)
 
     async def keep_calling():
         while True:

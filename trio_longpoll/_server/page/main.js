@@ -53,12 +53,15 @@ async function keepSupplied() {
   let countsListeners = true;
   let answeredAt = Date.now();
   const lose = (reason) => notice.report("status", "lost", reason, (Date.now() - answeredAt) / 1000);
-  for (;; await sleep(POLL_MS)) {
+  for (let pause; ; await sleep(pause)) {
+    pause = POLL_MS;
     // A request may take longer and still be of use, but by then what is shown is not live.
     const overdue = setTimeout(lose, 2 * POLL_MS, "the server does not answer");
     try {
       const status = await getJSON("v1/status");
       answeredAt = Date.now();
+      // Viewers share a status. Ask when the next is due, so that the two delays do not add up.
+      pause -= (1000 * status.age) % POLL_MS;
       watch.set(status.watch);
       takeStatus(status);
       countsListeners &&= await countListeners();

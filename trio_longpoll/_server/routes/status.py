@@ -110,7 +110,7 @@ class Status:
             services, age = await self._services(call.backend, grant.read.under(PREFIXES))
         hub = call.backend.hub
         rest = {
-            "age": round(age, 1),
+            "age": math.floor(10 * age) / 10,
             "stale_seconds": None if hub.freshness.reason is None else hub.freshness.seconds(),
             "stale_reason": hub.freshness.reason,
             "readable": grant.read.prefixes,
@@ -130,7 +130,7 @@ class Status:
                 made_at = trio.current_time()
                 updates = (await backend.get(scope.names())).changed
                 size = await run_sliced(_renew(shared, updates, scope))
-                shared.good_until = trio.current_time() + max(REUSE_SECONDS, size / BYTES_A_SECOND)
+                shared.good_until = made_at + max(REUSE_SECONDS, size / BYTES_A_SECOND)
                 shared.made_at = made_at
             return shared.json, trio.current_time() - shared.made_at
 

@@ -11,6 +11,7 @@ import trio
 pytest.register_assert_rewrite("tests.conformance", "tests.stores.histories", "tests.support")
 
 from tests.support.network import MemoryNetwork  # noqa: E402
+from tests.support.seeding import seeded  # noqa: E402
 from tests.support.soak import SOAK  # noqa: E402
 
 pytest_plugins = ["trio_longpoll.testing"]
@@ -44,6 +45,13 @@ def state_home(home):
     with pytest.MonkeyPatch.context() as patch:  # Not the test's own, which it may undo.
         patch.setenv("XDG_STATE_HOME", str(folder))
         yield folder
+
+
+@pytest.fixture(autouse=True)
+def repeatable():
+    """Policies and delays draw from ``random``, and so the order of trio's tasks matters too."""
+    with seeded(0):
+        yield
 
 
 @pytest.fixture

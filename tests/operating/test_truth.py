@@ -9,7 +9,6 @@ import trio
 
 from tests.cli.running import state_of
 from tests.routing.fleet import only, open_fleet
-from tests.support.seeding import seeded
 from tests.support.serving import ask
 from trio_longpoll import BackPressureError, Reply, open_host, open_router, open_server
 from trio_longpoll._core.tasks.nursery import open_hidden_nursery
@@ -19,11 +18,7 @@ from trio_longpoll._routing.operating.status import status_steps
 from trio_longpoll.testing import ScriptedReplicas
 from trio_longpoll.transports.http import HTTPTransport, Request, serve_replica
 
-
-@pytest.fixture(autouse=True)
-def repeatable(autojump_clock):
-    with seeded(0):
-        yield
+pytestmark = pytest.mark.usefixtures("autojump_clock")
 
 
 async def status_of(host, ages=None):

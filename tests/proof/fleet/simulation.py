@@ -159,8 +159,10 @@ class Run:
         """What one router needs to learn of a fault twice: the longest outlasts one ejection.
 
         A first run of failures may count for nothing, if a call from before the fault ends well.
+        Beside a second sick replica, a run must be up to twice as long to be no accident.
         """
-        return 2 * (Ejection().failures + CAPACITY - 1) + Ejection().failures
+        run = Ejection().failures
+        return 2 * (run * len(self.victims) + CAPACITY - 1) + run
 
     async def check_recovery(self):
         """Soon all are listed and usable again, and each entrance can fill every slot."""

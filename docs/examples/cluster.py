@@ -17,7 +17,7 @@ import subprocess
 import sys
 import tempfile
 from collections import Counter
-from contextlib import AsyncExitStack, closing
+from contextlib import AsyncExitStack, ExitStack, closing
 from functools import partial
 from typing import Any
 
@@ -196,7 +196,8 @@ async def start(nursery: trio.Nursery, *command: str, **options: Any) -> trio.Pr
 
 
 async def start_etcd(nursery: trio.Nursery, directory: str) -> dict[str, trio.Process]:
-    urls = {name: (free_url(), free_url()) for name in "abc"}
+    with ExitStack() as probes:  # All stay open until the last is made, or two could get one port.
+        urls = {name: (free_url(probes), free_url(probes)) for name in "abc"}
     return {
         url: await start(
             nursery,
@@ -226,9 +227,9 @@ async def start_server(nursery: trio.Nursery, etcd_urls: list[str]) -> tuple[str
     raise RuntimeError("a server has failed to start")
 
 
-def free_url() -> str:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return f"http://127.0.0.1:{probe.getsockname()[1]}"
+def free_url(probes: ExitStack) -> str:
+    probe = probes.enter_context(socket.create_server(("127.0.0.1", 0)))
+    return f"http://127.0.0.1:{probe.getsockname()[1]}"
 
 
 async def find_leader(urls: list[str]) -> str:

@@ -25,6 +25,9 @@ __all__ = ["Connection", "ConnectionFailedError", "Pool", "ResponseTooLargeError
 MAX_AGE_SECONDS = 120.0
 #: Every common server keeps an idle connection for at least this long. gunicorn's 2 s is the least.
 SURELY_KEPT_SECONDS = 1.5
+#: Some servers offer to keep a connection and then close it at once: llama.cpp after an event
+#: stream, and uvicorn after Starlette's 500. So after those it rests before it is used again.
+REST_SECONDS = 0.25
 
 
 class Connection(Client):
@@ -169,6 +172,7 @@ class Pool:
         self.prefix = endpoint.prefix.encode()
         #: The oldest first.
         self._idle: dict[Connection, None] = {}
+        self._resting: set[Connection] = set()
         self._kept_seconds = SURELY_KEPT_SECONDS
         self._expiry = Deadline(self.reactor.timers, self._drop_expired)
         self._closed = False
@@ -221,17 +225,25 @@ class Pool:
         name = self._named.host.removesuffix(".")
         return TLS(self._ssl_context or _default_context(), name) if self.endpoint.tls else None
 
-    def keep(self, connection: Connection) -> None:
-        now = connection.idle_since = self.reactor.clock()
+    def keep(self, connection: Connection, has_rested: bool = False) -> None:
+        now = self.reactor.clock()
+        if not has_rested:  # The server counts from its response.
+            connection.idle_since = now
         if self._closed or now - connection.opened_at >= MAX_AGE_SECONDS:
             connection.abandon()
-            return
-        if not self._idle:
-            self._expiry.set(now + self._idle_timeout)
-        self._idle[connection] = None
-        connection.on_change = partial(self._drop, connection)
+        elif (connection.is_event_stream or connection.status == 500) and not has_rested:
+            self._resting.add(connection)
+            connection.on_change = None
+            self.reactor.timers.at(now + REST_SECONDS, partial(self._end_rest, connection))
+        else:
+            if not self._idle:
+                self._expiry.set(now + self._idle_timeout)
+            self._idle[connection] = None
+            connection.on_change = partial(self._drop, connection)
 
     def drop_idle(self) -> None:
+        while self._resting:
+            self._resting.pop().abandon()
         while self._idle:
             self._idle.popitem()[0].abandon()
 
@@ -240,6 +252,12 @@ class Pool:
         self._closed = True
         self._expiry.close()
         self.drop_idle()
+
+    def _end_rest(self, connection: Connection, _now: float) -> None:
+        if connection in self._resting:
+            self._resting.remove(connection)
+            if connection.is_reusable:
+                self.keep(connection, has_rested=True)
 
     def _drop(self, connection: Connection) -> None:
         """Drop an idle connection that either end has had enough of, and learn from its age."""

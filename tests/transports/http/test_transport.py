@@ -118,6 +118,44 @@ async def test_an_idle_connection_is_given_up_before_common_servers_close_it(
         assert len(network.attempts) == 2
 
 
+answers_before_a_close = pytest.mark.parametrize(
+    ("status", "kind"), [(200, b"text/event-stream"), (500, b"text/plain")]
+)
+
+
+@answers_before_a_close
+async def test_no_request_is_lost_to_a_server_that_closes_without_notice(mock_clock, status, kind):
+    async def answer_then_close(stream):
+        await read_head(stream)
+        await stream.send_all(response(status, b"content-type: " + kind))
+        await read_head(stream)  # The close comes at the worst time.
+
+    async with (
+        open_scripted(answer_then_close) as replica,
+        HTTPTransport().connect(replica) as connection,
+    ):
+        for _ in range(3):
+            assert (await connection.call(Request("POST", "/"))).value.status == status
+
+
+@answers_before_a_close
+async def test_a_connection_that_outlasts_its_rest_is_used_again(
+    network, autojump_clock, status, kind
+):
+    async def app(scope, receive, send):
+        await respond(send, b"", status, [(b"content-type", kind)])
+
+    async with connect_to_app(app) as connection:
+        for _ in range(3):
+            await connection.call(GET)
+            await trio.sleep(0.3)
+        assert len(network.attempts) == 1
+        await connection.call(GET)
+        connection.pool.drop_idle()
+        await wait_all_tasks_blocked()
+        assert not network.connections()
+
+
 async def test_a_request_lost_with_its_connection_is_not_sent_again():
     heads = []
 

@@ -63,8 +63,8 @@ class Client:
         *("_early_limit", "_fault", "_head_only", "_is_chunked", "_is_reusable", "_is_streamed"),
         *("_known", "_may_switch", "_parser", "_sends_more", "_so_far", "_unparsed", "_untaken"),
         *("_is_between_lines", "_whole_at", "body_received", "chunks", "endpoint", "error", "head"),
-        *("headers", "interim", "is_last_request", "on_body", "on_change", "on_chunk", "status"),
-        "wire",
+        *("headers", "interim", "is_event_stream", "is_last_request", "on_body", "on_change"),
+        *("on_chunk", "status", "wire"),
     )
 
     head: Head
@@ -98,6 +98,7 @@ class Client:
         self.status = 0
         self.headers: list[tuple[bytes, bytes]] = []
         self.body_received = self._is_reusable = self._is_streamed = self._may_switch = False
+        self.is_event_stream = False
         self._head_only = head.startswith(b"HEAD ")
         self._early_limit, self._whole_at = early_limit, -1
         if self.wire.machine is None:  # As when TLS is refused just after the handshake.
@@ -350,6 +351,7 @@ class Client:
         self.status, self._so_far, self._unparsed = status, b"", 0
         self.head = Head(status, self.headers)
         self._is_reusable = parser.should_keep_alive()
+        self.is_event_stream = b"text/event-stream" in (self.header(b"content-type") or b"")
         if self._head_only:
             self.on_message_complete()
             if version == "1.1":  # With no length given, llhttp expects a body until the close.

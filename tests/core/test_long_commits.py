@@ -179,9 +179,15 @@ async def test_a_later_write_of_one_of_its_keys_wins(host, nursery, waits):
     assert values(await host.get(last)) == {last: 2}
 
 
-async def test_a_lease_that_ends_meanwhile_takes_all_of_its_keys(host, nursery):
+async def test_a_lease_that_ends_meanwhile_takes_all_of_its_keys(host, nursery, mock_clock):
+    async def slow_down():
+        while backend_of(host).hub.committing is not None:
+            mock_clock.jump(1)
+            await trio.lowlevel.checkpoint()
+
     async with host.lease(1000) as lease:
         await half_done(host, nursery, partial(host.publish, many(1), lease=lease))
+        nursery.start_soon(slow_down)
     assert host.statistics().keys == 0
 
 

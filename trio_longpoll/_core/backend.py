@@ -25,9 +25,6 @@ from .tasks.slices import slices_of
 
 logger = logging.getLogger("trio_longpoll.lease")
 
-#: How long leaving a lease's block waits for the source. After that the lease is left to expire.
-REVOKE_SECONDS = 2.0
-
 #: Returns the JSON of a key's value, or raises if JSON cannot hold it.
 Encode = Callable[[str, Any], bytes]
 
@@ -41,6 +38,8 @@ class Backend(ABC):
     #: True if leases expire in this process, which then calls ``lease_ended`` for each. Their
     #: holders then need no timeout, and so lose no lease when the whole process is paused.
     expires_leases = False
+    #: How long leaving a lease's block waits for the source. Then the lease is left to expire.
+    revoke_seconds = 2.0
     #: True if this source may show a token, a password or a certificate to reach its state. Whoever
     #: can call a server of it then has the use of those. Any ``SSLContext`` counts, since Python
     #: cannot tell whether one holds a client certificate.
@@ -181,7 +180,7 @@ class Backend(ABC):
             logger.warning("lease %s is lost, and its keys with it", keeper.id)
 
     async def _give_up(self, keeper: LeaseKeeper) -> None:
-        with trio.move_on_after(min(REVOKE_SECONDS, keeper.ttl), shield=True):
+        with trio.move_on_after(min(self.revoke_seconds, keeper.ttl), shield=True):
             try:
                 await self.revoke(keeper.id)
             except LeaseLostError:

@@ -1,5 +1,6 @@
 """The source whose state lives in this process."""
 
+import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from heapq import merge
@@ -31,6 +32,7 @@ class HostBackend(Backend):
     """
 
     expires_leases = True
+    revoke_seconds = math.inf  # It waits for nothing but a long commit, which is sure to end.
 
     def __init__(self) -> None:
         super().__init__("host")

@@ -42,9 +42,12 @@ class Fault:
 
     def may_break(self, call):
         """Whether a call that cannot be repeated may fail because of this."""
-        if self.name == call.model:
+        if self.action == "flood":
             # A replica's own queue can outgrow this limit before the router has learned of it.
-            return self.action != "flood" or "attempt_timeout" in call.error
+            # A call that names no model may go to a flooded replica too.
+            return call.model in (self.name, "") and "attempt_timeout" in call.error
+        if self.name == call.model:
+            return True
         if call.path == "/minute":  # It outlasts even the wait of a process that stops cleanly.
             return self.name in (call.gateway, call.replica)
         if kind_of(self.name) in REPLICAS:

@@ -56,6 +56,15 @@ def test_a_flood_may_shed_others_only_if_it_meets_a_fault_on_their_path(out, pro
     assert len(list(judge_calls([call], faults, []))) == problems
 
 
+@pytest.mark.parametrize(
+    ("path", "problems"), [("/v1/chat/completions", 0), ("/", 0), ("/v1/embeddings", 1)]
+)
+def test_a_flood_may_time_out_only_calls_that_share_its_replicas(path, problems):
+    flood = Fault("chat", "flood", 1, 0, False, False, began=0, ended=2)
+    call = Call(1, "POST", path, 0, began=1, ended=2, error="504 attempt_timeout")
+    assert len(list(judge_calls([call], [flood], []))) == problems
+
+
 @pytest.mark.parametrize("trouble", [{"error": "500"}, {"ended": 20}], ids=["failing", "waiting"])
 @pytest.mark.parametrize(
     ("sick_from", "sick_until", "wrong"), [(14, 34, 0), (17, 34, 1), (14, 37, 1)]

@@ -272,6 +272,20 @@ async def test_a_router_that_stays_silent_past_its_lease_is_still_a_problem(host
     assert not await problems_after(32 if end == "is forgotten" else 1)
 
 
+@pytest.mark.parametrize(("uptime", "problems"), [(600, 1), (1, 0)])
+async def test_a_late_reader_takes_no_older_router_for_a_silent_ones_successor(
+    host, uptime, problems
+):
+    ages, other = Ages(trio.current_time), report(0)
+    other["started"] = other["time"] - uptime
+    reports = {"_routers/s/paused": report(5), "_routers/s/other": other}
+    host.notify_changed({"replicas/s/a": {"address": "a"}, **reports})
+    assert len((await status_of(host, ages)).problems) == 1
+    await trio.sleep(1)
+    await host.publish(remove=["_routers/s/paused"])
+    assert len((await status_of(host, ages)).problems) == problems
+
+
 async def test_a_report_from_before_the_servers_restart_is_late_at_first_sight(host):
     host.notify_changed({"_routers/s/gone": report(100), "_routers/s/idle": {"format": 1}})
     service = await status_of(host)

@@ -5,6 +5,7 @@ import math
 import random
 import secrets
 import socket
+import time
 from contextlib import suppress
 
 import msgspec
@@ -31,6 +32,7 @@ class Reporter:
         self._readings = Readings(queue)
         name = f"{socket.gethostname()}-{secrets.token_hex(4)}"
         self._key = reports_prefix(queue.table.service) + name
+        self._started = round(time.time(), 1)
         self._has_warned = False
 
     async def run(self) -> None:
@@ -58,6 +60,7 @@ class Reporter:
         async with self._source.lease(TTL) as lease:
             while not lease.lost:
                 report = self._readings.report()
+                report.started = self._started
                 if report != written or trio.current_time() - written_at > rewrite_after:
                     try:
                         value = msgspec.to_builtins(report)

@@ -59,6 +59,8 @@ class RouterReport(Struct, omit_defaults=True):
     format: int
     #: When it was written, in Unix time. An idle router leaves this out, and owes no next report.
     time: Amount | None = None
+    #: When the router started, in Unix time.
+    started: Amount | None = None
     interval: Amount = 1.0
     queued: Count = 0
     in_flight: Count = 0
@@ -112,6 +114,12 @@ class Ages:
                 del self.seen[key]
         self.late = set(lost)
         return lost
+
+    def note_start(self, key: str, report: RouterReport) -> None:
+        """A router that was there before our first look is no successor of one that is silent."""
+        if report.started is not None:
+            uptime = (report.time or time.time()) - report.started
+            self._first_seen[key] = min(self._first_seen[key], self.clock() - uptime)
 
     def of(self, key: str, stamp: float) -> float:
         now = self.clock()

@@ -152,6 +152,7 @@ class _Service:
     def add_report(self, router: str, value: object, key: str, ages: Ages) -> None:
         try:
             report = read_report(value)
+            ages.note_start(key, report)
             if report.time is not None:
                 if (age := ages.of(key, report.time)) > 2 * report.interval + 1:
                     ages.late.add(key)

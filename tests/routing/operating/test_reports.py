@@ -1,4 +1,5 @@
 import json
+import time
 from functools import partial
 
 import pytest
@@ -39,6 +40,7 @@ async def test_a_report_says_how_each_replica_does_and_goes_with_its_router(auto
         for id, seconds in zip("abcd", [0.01, 0.01, 0.1, 0.01], strict=True):
             fleet[id].seconds = seconds
         fleet["d"].failing = True
+        before = time.time()
         async with open_router(fleet.host, "s", fleet, report=True) as router:
             # The policy avoids both of these, so chance alone may send them too few calls.
             for _ in range(5):
@@ -50,6 +52,7 @@ async def test_a_report_says_how_each_replica_does_and_goes_with_its_router(auto
             report = await report_of(fleet.host)
         assert await values(fleet.host) == []
     a, b, c, d = (report.replicas[id] for id in "abcd")
+    assert before - 0.1 < report.started < report.time + 0.1
     assert report.calls == pytest.approx(100, rel=0.02)
     assert report.versions["v1"] == pytest.approx(a.calls + b.calls, rel=0.02)
     assert (a.latency, a.slowness, a.errors, a.reason) == (0.01, 1, 0, "")
